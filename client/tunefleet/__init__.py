@@ -1,0 +1,1 @@
+"""Measure TVM modules on a fleet of devices."""

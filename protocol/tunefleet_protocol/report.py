@@ -1,0 +1,193 @@
+"""The report: one failure as data, and its form inside an exception's text."""
+
+import json
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from .text import one_line, printable
+
+MARKER = "tunefleet-report: "
+TIMEOUT_PREFIX = "RPCSessionTimeoutError: "
+"""Makes a stock client raise its timeout class."""
+
+MAX_MESSAGE_CHARS = 2000
+MAX_OUTPUT_CHARS = 8192
+MAX_FRAMES = 32
+MAX_REPORT_CHARS = 256 * 1024
+_MARKERS_TRIED = 16
+
+
+class Kind(StrEnum):
+    CRASH = "crash"
+    MEMORY_CORRUPTION = "memory_corruption"
+    OUT_OF_MEMORY = "out_of_memory"
+    TIMEOUT = "timeout"
+    DEVICE_MISSING = "device_missing"
+    DEVICE_FAULT = "device_fault"
+    BAD_MODULE = "bad_module"
+    BAD_ARGUMENT = "bad_argument"
+    DYNAMIC_SHAPE = "dynamic_shape"
+    VERSION_MISMATCH = "version_mismatch"
+    DEVICE_LOST = "device_lost"
+    CANCELLED = "cancelled"
+    NO_DEVICE = "no_device"
+    CONNECTION_LOST = "connection_lost"
+    RUNTIME_ERROR = "runtime_error"
+
+
+class Blame(StrEnum):
+    WORKLOAD = "workload"
+    DEVICE = "device"
+    CLIENT = "client"
+    OPERATOR = "operator"
+
+
+class Advice(NamedTuple):
+    blame: Blame
+    hint: str
+
+
+ADVICE: dict[Kind, Advice] = {
+    Kind.CRASH: Advice(
+        Blame.WORKLOAD,
+        "Discard this candidate. If every candidate crashes, check that the target and the "
+        "argument shapes match the device and the function.",
+    ),
+    Kind.MEMORY_CORRUPTION: Advice(
+        Blame.WORKLOAD,
+        "Something wrote outside its buffer, perhaps in an earlier call. Check each tensor's "
+        "shape and type against what the module was built for.",
+    ),
+    Kind.OUT_OF_MEMORY: Advice(
+        Blame.WORKLOAD, "Use smaller tensors, free those you no longer need, or a larger device."
+    ),
+    Kind.TIMEOUT: Advice(
+        Blame.WORKLOAD, "Discard this candidate, or raise the session timeout if it is just slow."
+    ),
+    Kind.DEVICE_MISSING: Advice(
+        Blame.DEVICE,
+        "Build for a device API that this runtime has, or rebuild the runtime with the missing "
+        "one and install its driver. `tunefleet doctor --key KEY --device API` checks it.",
+    ),
+    Kind.DEVICE_FAULT: Advice(
+        Blame.DEVICE, "Start a new session. If it recurs with any kernel, check the GPU's driver."
+    ),
+    Kind.BAD_MODULE: Advice(
+        Blame.WORKLOAD, "Rebuild the module for this device's architecture and TVM release."
+    ),
+    Kind.BAD_ARGUMENT: Advice(
+        Blame.CLIENT, "Pass the count, shapes and types that the function was built for."
+    ),
+    Kind.DYNAMIC_SHAPE: Advice(
+        Blame.CLIENT,
+        "Give every dimension a fixed size, such as a batch of 1, before allocating or tuning.",
+    ),
+    Kind.VERSION_MISMATCH: Advice(
+        Blame.CLIENT, "Use the same TVM release for the client and the device's runtime."
+    ),
+    Kind.DEVICE_LOST: Advice(
+        Blame.DEVICE, "Try again on another device, and check this one's cable, power and network."
+    ),
+    Kind.CANCELLED: Advice(Blame.OPERATOR, "Request a new session."),
+    Kind.NO_DEVICE: Advice(
+        Blame.CLIENT, "Check the key and the devices' states with `tunefleet status`."
+    ),
+    Kind.CONNECTION_LOST: Advice(
+        Blame.DEVICE,
+        "Read the device's log for the cause, or run `tunefleet server` there to get it reported.",
+    ),
+    Kind.RUNTIME_ERROR: Advice(Blame.WORKLOAD, "Read the runtime's message."),
+}
+
+
+class Report(BaseModel):
+    """Why a session or a call failed. Unknown values are None.
+
+    `kind` and `blame` compare equal to plain strings. Kinds and fields that a later release adds
+    are accepted and kept.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    version: int = 1
+    kind: Kind | str = Field(union_mode="left_to_right")
+    blame: Blame | str | None = Field(default=None, union_mode="left_to_right")
+    retry_elsewhere: bool = False
+    message: str = ""
+    hint: str | None = None
+    session: str | None = None
+    key: str | None = None
+    device: str | None = None
+    operation: str | None = None
+    signal: str | None = None
+    exit_code: int | None = None
+    elapsed_s: float | None = None
+    peak_rss_bytes: int | None = None
+    output: str | None = None
+    backtrace: list[str] | None = None
+
+    def __str__(self) -> str:
+        """A few plain lines, safe to print."""
+        lines = [f"{one_line(self.kind)}: {printable(self.message)}"]
+        where = self.device and self.device + (f", session {self.session}" if self.session else "")
+        for label, text in (("During", self.operation), ("Device", where), ("Try", self.hint)):
+            if text:
+                lines.append(f"{label}: {one_line(text, MAX_MESSAGE_CHARS)}")
+        return _without_marker("\n".join(lines))
+
+
+def make_report(
+    kind: Kind,
+    message: str,
+    *,
+    blame: Blame | None = None,
+    hint: str | None = None,
+    output: str | None = None,
+    backtrace: list[str] | None = None,
+    **evidence: Any,
+) -> Report:
+    """A report of bounded size, with its kind's usual blame and hint unless others are given."""
+    blame = blame or ADVICE[kind].blame
+    evidence.setdefault("retry_elsewhere", blame in (Blame.DEVICE, Blame.OPERATOR))
+    return Report(
+        kind=kind,
+        blame=blame,
+        message=printable(message[:MAX_MESSAGE_CHARS])[:MAX_MESSAGE_CHARS],
+        hint=hint or ADVICE[kind].hint,
+        output=printable(output[-MAX_OUTPUT_CHARS:])[-MAX_OUTPUT_CHARS:] if output else None,
+        backtrace=[one_line(frame, 300) for frame in backtrace[:MAX_FRAMES]] if backtrace else None,
+        **evidence,
+    )
+
+
+def exception_text(report: Report, original: str = "") -> str:
+    """What a client's exception says: the runtime's own error, if any, then the report."""
+    prefix = TIMEOUT_PREFIX if report.kind == Kind.TIMEOUT else ""
+    if original:
+        prefix += _without_marker(printable(original.rstrip())) + "\n"
+    document = json.dumps(report.model_dump(mode="json"), separators=(",", ":"))
+    # The escape keeps a marker inside a field from being taken for the start of a report.
+    document = document.replace(MARKER.rstrip(), MARKER.rstrip(": ") + "\\u003a")
+    return f"{prefix}{report}\n{MARKER}{document}"
+
+
+def _without_marker(text: str) -> str:
+    return text.replace(MARKER.rstrip(), MARKER.rstrip(": ") + " (quoted):")
+
+
+def find_report(text: str) -> Report | None:
+    """The last intact report in `text`."""
+    end = len(text)
+    for _ in range(_MARKERS_TRIED):
+        end = text.rfind(MARKER, 0, end)
+        if end < 0:
+            break
+        start = end + len(MARKER)
+        try:
+            document, _ = json.JSONDecoder().raw_decode(text[start : start + MAX_REPORT_CHARS])
+            return Report.model_validate(document)
+        except (ValueError, RecursionError):
+            continue
+    return None

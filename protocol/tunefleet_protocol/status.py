@@ -1,0 +1,129 @@
+"""What the tracker tells people: the models behind the REST API and `--json`.
+
+Times are seconds since the Unix epoch on the tracker's clock. Unknown values are None.
+"""
+
+from enum import StrEnum
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from .report import Report
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class DeviceState(StrEnum):
+    FREE = "free"
+    RESERVED = "reserved"  # Granted; the client has not connected yet.
+    BUSY = "busy"
+    PREPARING = "preparing"  # Starting, cleaning up or being checked.
+    DRAINED = "drained"  # By an operator.
+    HELD = "held"  # Too hot or nearly flat.
+    QUARANTINED = "quarantined"
+    OFFLINE = "offline"  # Its server is here, but cannot start a worker.
+    UNRESPONSIVE = "unresponsive"  # Its server has gone silent.
+
+
+class Outcome(StrEnum):
+    RUNNING = "running"
+    OK = "ok"
+    FAILED = "failed"
+    UNCLAIMED = "unclaimed"  # The client never connected.
+    UNKNOWN = "unknown"  # A stock server's session, or one whose end was not reported.
+
+
+class Facts(_Model):
+    """What a device is, as its server found out."""
+
+    arch: str | None = None
+    os: str | None = None
+    cpu: str | None = None
+    cpu_count: int | None = None
+    memory_bytes: int | None = None
+    tvm_version: str | None = None
+    dialect: str | None = None
+    device_apis: list[str] | None = None
+    can_link: bool | None = None
+
+
+class Holder(_Model):
+    """Who has a device."""
+
+    session: str
+    user: str | None = None
+    client: str | None = Field(default=None, description="The client's IP address.")
+    since: float
+
+
+class DeviceStatus(_Model):
+    name: str
+    key: str
+    state: DeviceState | str = Field(union_mode="left_to_right")
+    reason: str | None = None
+    since: float | None = None
+    address: str | None = None
+    server: str = Field(default="stock", description="`tunefleet` or `stock`.")
+    relayed: bool = Field(default=False, description="Sessions pass through the tracker.")
+    drained: bool = Field(default=False, description="Also true while a last session finishes.")
+    flagged: bool = Field(default=False, description="Its grants keep going unclaimed.")
+    holder: Holder | None = None
+    facts: Facts | None = None
+
+
+class KeyStatus(_Model):
+    key: str
+    total: int
+    free: int
+    pending: int
+
+
+class FleetStatus(_Model):
+    tracker: str = Field(description="`tunefleet` or `stock`.")
+    version: str | None = None
+    now: float | None = None
+    keys: list[KeyStatus]
+    devices: list[DeviceStatus]
+    warnings: list[str] = []
+
+
+class SessionRecord(_Model):
+    id: str
+    key: str
+    device: str
+    outcome: Outcome | str = Field(union_mode="left_to_right")
+    user: str | None = None
+    client: str | None = Field(default=None, description="The client's IP address.")
+    priority: float | None = None
+    queued_s: float | None = None
+    started_at: float
+    ended_at: float | None = None
+    report: Report | None = None
+
+
+class SessionPage(_Model):
+    """Sessions, newest first."""
+
+    sessions: list[SessionRecord]
+    next: str | None = Field(default=None, description="Pass as `cursor` for the next page.")
+
+
+class DevicePage(_Model):
+    """Devices, by name."""
+
+    devices: list[DeviceStatus]
+    total: int
+    next: str | None = Field(default=None, description="Pass as `cursor` for the next page.")
+
+
+class ActionRequest(_Model):
+    reason: str | None = Field(default=None, max_length=500)
+
+
+class ActionResult(_Model):
+    message: str
+
+
+class ApiError(_Model):
+    error: str

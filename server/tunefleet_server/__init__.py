@@ -1,0 +1,1 @@
+"""The device server: runs each session under a watchdog. Private."""

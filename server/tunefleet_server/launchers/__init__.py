@@ -1,0 +1,89 @@
+"""Ways to get a worker. A launcher starts one, opens a stream to it, and kills it.
+
+Everything else about a session (relay, watchdog, reports, health) is the same for all of them.
+"""
+
+import socket
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal
+
+from tunefleet_protocol.status import DeviceState, Facts
+
+
+class Unavailable(Exception):
+    """No worker can be had now. The text is shown in status, so it includes the remedy."""
+
+    def __init__(
+        self,
+        reason: str,
+        state: Literal[DeviceState.OFFLINE, DeviceState.HELD] = DeviceState.OFFLINE,
+    ) -> None:
+        super().__init__(reason)
+        self.state = state
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """The evidence that a worker leaves."""
+
+    signal: str | None = None
+    exit_code: int | None = None
+    peak_rss_bytes: int | None = None
+    output: str = ""
+    backtrace: list[str] | None = None  # When it is not in `output`.
+    killed_for_memory: bool | None = None  # None: the kernel does not say.
+    lost: str | None = None  # How the device or its link went away, if it did.
+    survived: bool = False  # Something outlived SIGKILL.
+
+
+class Worker(ABC):
+    """A TVM runtime that serves one session and is then thrown away."""
+
+    stream: socket.socket
+    """Non-blocking, past the greeting, and closed by whoever takes the worker.
+
+    It must reach its end when the worker dies, even if a descendant still holds the other side.
+    """
+
+    @abstractmethod
+    async def stop(self, patience_s: float) -> Ending:
+        """Wait up to `patience_s` for the worker to exit by itself; then SIGTERM, then SIGKILL.
+
+        Called once. Returns within a bounded time, when the worker, its descendants and its files
+        are gone. Does not raise.
+        """
+
+    def output(self) -> str:
+        """The tail of what it has printed so far."""
+        return ""
+
+    def memory_bytes(self) -> int | None:
+        """Resident memory of the worker and its descendants now, where that is cheap to know."""
+        return None
+
+
+class Launcher(ABC):
+    """Makes the workers of one device, one at a time."""
+
+    @abstractmethod
+    async def start(self) -> Worker:
+        """A fresh worker, within a bounded time.
+
+        Raises `Unavailable` to be asked again after a back-off, or
+        `tunefleet_system.daemon.StartupError` to end the server.
+        """
+
+    @abstractmethod
+    async def facts(self) -> Facts:
+        """What is known without a session. Called after a `start` that succeeded."""
+
+    async def check_fit(self) -> None:  # noqa: B027
+        """Raise `Unavailable` if the device should not be offered.
+
+        Called before each offer and every few seconds while the device is free.
+        """
+
+    @abstractmethod
+    async def close(self) -> None:
+        """End every process and remove every file that this launcher made."""

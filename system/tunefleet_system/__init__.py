@@ -1,0 +1,1 @@
+"""Operating-system plumbing that the tracker, server and client share. Private."""

@@ -1,0 +1,62 @@
+"""Host and port, as people type them."""
+
+import ipaddress
+import os
+import re
+from typing import NamedTuple
+
+DEFAULT_TRACKER_PORT = 9190
+
+IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+_ADDRESS = re.compile(
+    r"(?:\[(?P<bracketed>[^\]\s]+)\]|(?P<host>[^:\s/\[\]]+))(?:\s*:\s*(?P<port>[^:]*))?"
+)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_address(text: str, default_port: int = DEFAULT_TRACKER_PORT) -> Address:
+    """Reads `host:port`, `[v6]:port`, a bare host or IP address, or a pasted URL."""
+    bare = re.sub(r"^(?:https?|tcp|rpc)://", "", text.strip().strip("'\"")).partition("/")[0]
+    if ip_of(bare):
+        return Address(bare, default_port)
+    match = _ADDRESS.fullmatch(bare)
+    if not match:
+        raise ValueError(f"{text!r} is not an address such as 10.0.0.5:9190 or [fd00::5]:9190")
+    port = default_port if match["port"] is None else _parse_port(match["port"])
+    return Address(match["bracketed"] or match["host"], port)
+
+
+def _parse_port(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text.strip()) or not 0 < int(text) < 65536:
+        raise ValueError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
+
+
+def tracker_address(given: str | tuple[str, int] | None = None) -> Address:
+    """`given`, else TVM_TRACKER_HOST and TVM_TRACKER_PORT, else the default on this host."""
+    if isinstance(given, tuple):
+        return parse_address(given[0], _parse_port(str(given[1])))
+    if given:
+        return parse_address(given)
+    try:
+        port = _parse_port(os.environ.get("TVM_TRACKER_PORT") or str(DEFAULT_TRACKER_PORT))
+        return parse_address(os.environ.get("TVM_TRACKER_HOST") or "127.0.0.1", port)
+    except ValueError as error:
+        raise ValueError(f"TVM_TRACKER_HOST or TVM_TRACKER_PORT: {error}") from None
+
+
+def ip_of(host: str) -> IpAddress | None:
+    """The IP address that `host` spells, with IPv4-mapped ones as IPv4. None for a name."""
+    try:
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(ip, "ipv4_mapped", None) or ip

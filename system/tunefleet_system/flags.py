@@ -1,0 +1,108 @@
+"""Command-line values that several commands take."""
+
+import ipaddress
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from .access import Network
+from .address import parse_address
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+_QUANTITY = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)\s*([a-z]*)")
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+}
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from `90`, `1.5s`, `10m`, `2h` or `7d`."""
+    match = _QUANTITY.fullmatch(text.strip().lower())
+    if not match or match[2] not in _SECONDS or not math.isfinite(float(match[1])):
+        raise ValueError(f"{text!r} is not a duration such as 30, 1.5s, 10m, 2h or 7d")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def parse_size(text: str) -> int:
+    """Bytes, from `512M` or `2GiB` (powers of 1024) or `2GB` (powers of 1000)."""
+    match = _QUANTITY.fullmatch(text.strip().lower())
+    if not match or match[2] not in _BYTES or not 0 < float(match[1]) < math.inf:
+        raise ValueError(f"{text!r} is not a size such as 512M or 2G")
+    return int(float(match[1]) * _BYTES[match[2]])
+
+
+def parse_networks(text: str) -> list[Network]:
+    return [ipaddress.ip_network(part, strict=False) for part in text.replace(",", " ").split()]
+
+
+def read_token(path: str) -> str:
+    try:
+        token = Path(path).expanduser().read_text(encoding="utf-8-sig").strip()
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"cannot read the token: {error}") from None
+    if not re.fullmatch(r"[!-~]{1,1024}", token):
+        raise ValueError(f"{path} must hold one token: up to 1024 ASCII characters, no spaces")
+    return token
+
+
+class Parsed(click.ParamType[Any]):
+    """A flag's type from a function that raises `ValueError` with a message for the user."""
+
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+ADDRESS = Parsed("host:port", parse_address)
+DURATION = Parsed("duration", parse_duration)
+SIZE = Parsed("size", parse_size)
+TOKEN_FILE = Parsed("file", read_token)
+
+
+def flag(name: str, *declarations: str, **settings: Any) -> Callable[[_Command], _Command]:
+    """A daemon's option. `--work-dir` can also come from TUNEFLEET_WORK_DIR."""
+    variable = "TUNEFLEET_" + name.removeprefix("--").replace("-", "_").upper()
+    return click.option(name, *declarations, envvar=variable, **settings)
+
+
+def flags(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
+    """Several options as one decorator."""
+
+    def decorate(command: _Command) -> _Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+listening_flags = flags(
+    flag("--host", help="Address to listen on.  [default: every interface]"),
+    flag("--port", type=click.IntRange(0, 65535), help="Port, or the first of a range."),
+    flag("--port-end", type=click.IntRange(1, 65536), help="End of the port range, excluded."),
+    flag(
+        "--allow",
+        type=Parsed("cidr", parse_networks),
+        multiple=True,
+        callback=lambda _ctx, _param, lists: [network for each in lists for network in each],
+        help="Admit only these networks.  [default: loopback, private, link-local, carrier NAT]",
+    ),
+)
+logging_flags = flags(
+    flag("--silent", is_flag=True, help="Log errors only."),
+    flag("--log-json", is_flag=True, help="Log one JSON object per line."),
+)

@@ -1,0 +1,103 @@
+"""Socket options, and a stream for code that talks in request and reply."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from typing import Protocol
+
+from .address import Address
+
+CONNECT_TIMEOUT_S = 5.0
+DEAD_LINK_S = 12
+"""How long the kernel tries to reach a silent peer before it fails the connection."""
+_PROBE_EVERY_S = 3
+
+_QUICKACK = getattr(socket, "TCP_QUICKACK", None)
+
+
+class Configurable(Protocol):
+    def setsockopt(self, level: int, option: int, value: int, /) -> None: ...
+
+
+def tune(sock: Configurable, unacknowledged_s: int = DEAD_LINK_S) -> None:
+    """Send without delay, and notice a dead link. Accepted sockets inherit this from a listener.
+
+    `unacknowledged_s` also drops a live peer that stops reading for that long.
+    """
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (
+        ("TCP_NODELAY", 1),
+        ("TCP_KEEPIDLE", _PROBE_EVERY_S),
+        ("TCP_KEEPINTVL", _PROBE_EVERY_S),
+        ("TCP_KEEPCNT", DEAD_LINK_S // _PROBE_EVERY_S - 1),
+        ("TCP_USER_TIMEOUT", unacknowledged_s * 1000),
+    ):
+        if hasattr(socket, name):  # macOS lacks two of them.
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+SESSION_UNACKNOWLEDGED_S = 30
+"""For session sockets, whose peer may be slow to read a large tensor."""
+
+
+def acknowledge_now(sock: Configurable) -> None:
+    """Call when a read ends inside a message.
+
+    Stock peers write a length and a body separately with Nagle's algorithm on, so the body waits
+    for our delayed acknowledgement: 40 ms, unless we send it now.
+    """
+    if _QUICKACK is not None:
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, _QUICKACK, 1)
+
+
+def reason_of(error: BaseException) -> str:
+    """A network error in a few words."""
+    if isinstance(error, OSError) and error.errno and error.errno > 0:
+        return os.strerror(error.errno).lower()
+    return str(error) or ("timed out" if isinstance(error, TimeoutError) else type(error).__name__)
+
+
+async def dial(address: Address, unacknowledged_s: int = SESSION_UNACKNOWLEDGED_S) -> socket.socket:
+    """A connected, non-blocking socket. Tries each address that the host resolves to."""
+    loop = asyncio.get_running_loop()
+    async with asyncio.timeout(CONNECT_TIMEOUT_S):
+        try:
+            found = await loop.getaddrinfo(*address, type=socket.SOCK_STREAM)
+        except UnicodeError:
+            raise OSError(f"{address.host!r} is not a host name") from None
+    failure = OSError(f"{address.host} has no address")
+    for family, kind, protocol, _, target in found:
+        try:
+            with contextlib.ExitStack() as cleanup:
+                sock = cleanup.enter_context(socket.socket(family, kind, protocol))
+                sock.setblocking(False)
+                tune(sock, unacknowledged_s)
+                async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                    await loop.sock_connect(sock, target)
+                cleanup.pop_all()
+                return sock
+        except OSError as error:
+            failure = error
+    raise failure
+
+
+class SocketStream:
+    """A non-blocking socket as a `tunefleet_protocol.caller.Stream`. Never reads ahead."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+        self._loop = asyncio.get_running_loop()
+
+    async def send(self, data: bytes | memoryview) -> None:
+        if data:
+            await self._loop.sock_sendall(self.socket, data)
+
+    async def receive_into(self, buffer: memoryview) -> None:
+        while buffer:
+            acknowledge_now(self.socket)
+            count = await self._loop.sock_recv_into(self.socket, buffer)
+            if count == 0:
+                raise ConnectionResetError("the peer closed the connection")
+            buffer = buffer[count:]

@@ -1,0 +1,115 @@
+"""A connection to a tracker, ours or stock, as servers and clients open it."""
+
+import asyncio
+import json
+from typing import Any
+
+from tunefleet_protocol.errors import ProtocolError
+from tunefleet_protocol.extension import (
+    SILENCE_S,
+    FromTracker,
+    Hello,
+    Message,
+    Rejected,
+    Welcome,
+    parse_from_tracker,
+)
+from tunefleet_protocol.frames import TRACKER_MAGIC, FrameReader, TrackerCode, frame
+
+from . import tcp
+from .address import Address
+
+MAX_REPLY_BYTES = 16 * 1024 * 1024
+"""Room for the SUMMARY of a large fleet."""
+MAX_UNSENT_BYTES = 16 * 1024 * 1024
+_READ_BYTES = 64 * 1024
+
+
+class TrackerLine:
+    """Methods raise `OSError` when the link fails and `ProtocolError` when the tracker errs."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._socket = writer.get_extra_info("socket")
+        self._frames = FrameReader(MAX_REPLY_BYTES)
+        self.welcome: Welcome | None = None
+        """None when the tracker is a stock one, which must not be sent a `Message`."""
+
+    @classmethod
+    async def open(cls, address: Address, hello: Hello) -> "TrackerLine":
+        sock = await tcp.dial(address, tcp.DEAD_LINK_S)
+        line = cls(*await asyncio.open_connection(sock=sock))
+        try:
+            async with asyncio.timeout(SILENCE_S):
+                await line._introduce(hello)
+        except BaseException:
+            line.close()
+            raise
+        return line
+
+    async def _introduce(self, hello: Hello) -> None:
+        # A stock tracker hangs up if anything shares a read with the magic.
+        self._writer.write(TRACKER_MAGIC)
+        try:
+            magic = await self._reader.readexactly(4)
+        except asyncio.IncompleteReadError:
+            raise ConnectionResetError("the peer hung up; does its --allow admit us?") from None
+        if magic != TRACKER_MAGIC:
+            raise ProtocolError("the peer is not a TVM tracker")
+        self.send_stock(TrackerCode.PING, hello.model_dump(exclude_none=True))
+        answer = await self._receive_frame()
+        if answer.startswith(b"{") and isinstance(welcome := _message(answer), Welcome):
+            self.welcome = welcome
+
+    def send(self, message: Message) -> None:
+        self._write(message.encode())
+
+    async def receive(self) -> FromTracker:
+        while (message := _message(await self._receive_frame())) is None:
+            pass
+        return message
+
+    def send_stock(self, code: TrackerCode, *arguments: object) -> None:
+        self._write(frame(json.dumps([code, *arguments]).encode()))
+
+    async def receive_stock(self) -> Any:
+        try:
+            return json.loads(await self._receive_frame())
+        except (ValueError, RecursionError):
+            raise ProtocolError("the tracker's reply is not JSON") from None
+
+    async def ask_stock(self, code: TrackerCode, *arguments: object) -> Any:
+        """A stock request that is answered at once."""
+        self.send_stock(code, *arguments)
+        async with asyncio.timeout(SILENCE_S):
+            return await self.receive_stock()
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+    def _write(self, data: bytes) -> None:
+        """Never raises: a broken link shows at the next read."""
+        transport = self._writer.transport
+        if transport.is_closing():
+            return
+        transport.write(data)
+        if transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+            transport.abort()
+
+    async def _receive_frame(self) -> bytes:
+        while (payload := self._frames.next()) is None:
+            if self._frames.buffered:
+                tcp.acknowledge_now(self._socket)
+            data = await self._reader.read(_READ_BYTES)
+            if not data:
+                raise ConnectionResetError("the tracker closed the connection")
+            self._frames.feed(data)
+        return payload
+
+
+def _message(payload: bytes) -> FromTracker | None:
+    message = parse_from_tracker(payload)
+    if isinstance(message, Rejected):
+        raise ProtocolError(f"the tracker rejected us: {message.reason}")
+    return message

@@ -1,0 +1,30 @@
+"""What tests share: real daemons, real kernels, and waiting on conditions."""
+
+import os
+import shutil
+import time
+
+import pytest
+
+PATIENCE_S = 60
+
+
+def wait_until(condition, what="the condition", timeout=PATIENCE_S):
+    """Poll until `condition()` is truthy, and return its value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def unavailable(reason):
+    """Skip for users; fail in CI, where everything should be installed."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def require_tool(name):
+    path = shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin:/sbin")
+    return path or unavailable(f"{name} is not installed; see .ci/run")

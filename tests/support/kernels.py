@@ -1,0 +1,27 @@
+"""Builds the modules that tests run."""
+
+import subprocess
+from pathlib import Path
+
+FAULTY_SOURCE = Path(__file__).with_name("faulty.cc")
+
+
+def build_faulty(path, main="noop", compiler="g++"):
+    """A library with every kernel of faulty.cc, in which `main` is also the entry function."""
+    entry = f"-Wl,--defsym,__tvm_ffi_main=__tvm_ffi_{main}"
+    flags = ["-shared", "-fPIC", "-O0", "-w", "-fstack-protector-all", entry]
+    subprocess.run([compiler, *flags, FAULTY_SOURCE, "-o", path], check=True)
+    return Path(path)
+
+
+def build_add_one(path, size=1024, target="llvm", **export_options):
+    """A real TVM kernel `main(a, b)` that sets b = a + 1, as a `.so` or a `.tar`."""
+    import tvm
+    from tvm import te
+
+    a = te.placeholder((size,), name="a", dtype="float32")
+    b = te.compute((size,), lambda i: a[i] + 1.0, name="b")
+    tvm.compile(te.create_prim_func([a, b]), target=target).export_library(
+        str(path), **export_options
+    )
+    return Path(path)

@@ -1,0 +1,1 @@
+"""The tracker: matches clients to devices. Private."""
