@@ -1,0 +1,1 @@
+"""`make bench`: stock TVM and tunefleet side by side, on loopback."""
