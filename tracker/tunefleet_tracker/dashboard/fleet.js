@@ -1,0 +1,108 @@
+// What the page knows of the fleet. No network and no DOM.
+
+import { hasFailed } from "./words.js";
+
+export const MAX_FAILURES = 30;
+export const MAX_LANE_SESSIONS = 500;
+
+export const naturalOrder = new Intl.Collator("en", { numeric: true }).compare;
+
+/** `sessions` with `updates` worked in: the newest `limit`, newest first. */
+function merged(sessions, updates, limit) {
+  const byId = new Map(sessions.map((session) => [session.id, session]));
+  for (const update of updates) {
+    // A slow answer must not bring an ended session back to life.
+    if (update.outcome !== "running" || !byId.get(update.id)?.ended_at) byId.set(update.id, update);
+  }
+  return [...byId.values()].sort((a, b) => b.started_at - a.started_at).slice(0, limit);
+}
+
+/** One device's latest sessions. */
+class Lane {
+  sessions = [];
+  /** Sessions that started at this time or later may be missing. Null when none is. */
+  missingSince = 0;
+
+  add(updates) {
+    this.sessions = merged(this.sessions, updates, MAX_LANE_SESSIONS);
+  }
+
+  /** Before this time there may have been sessions that the lane has no room for. */
+  get horizon() {
+    return this.sessions.length < MAX_LANE_SESSIONS ? 0 : this.sessions.at(-1).started_at;
+  }
+}
+
+export class Fleet {
+  version = null;
+  warnings = [];
+  keys = new Map();
+  failures = [];
+  /** Only for the devices on show. */
+  lanes = new Map();
+  #devices = new Map();
+  #sortedNames = null;
+  #clockOffsetS = 0;
+  #frozenAt = null;
+
+  /** The tracker's time, whatever this computer's clock says. It stands still while away. */
+  get now() {
+    return this.#frozenAt ?? Date.now() / 1000 + this.#clockOffsetS;
+  }
+
+  /** By key, then by name. */
+  get devices() {
+    this.#sortedNames ??= [...this.#devices.values()]
+      .sort((a, b) => naturalOrder(a.key, b.key) || naturalOrder(a.name, b.name))
+      .map((device) => device.name);
+    return this.#sortedNames.map((name) => this.#devices.get(name));
+  }
+
+  device(name) {
+    return this.#devices.get(name);
+  }
+
+  freeze() {
+    this.#frozenAt = this.now;
+  }
+
+  /** Start again from a snapshot. Events may have been missed since the last one. */
+  reset(status) {
+    this.version = status.version;
+    this.warnings = status.warnings;
+    this.keys = new Map(status.keys.map((key) => [key.key, key]));
+    this.#devices = new Map(status.devices.map((device) => [device.name, device]));
+    this.#sortedNames = null;
+    this.#clockOffsetS = status.now - Date.now() / 1000;
+    this.#frozenAt = null;
+    for (const lane of this.lanes.values()) {
+      const oldestOpen = lane.sessions.findLast((session) => session.outcome === "running");
+      lane.missingSince ??= (oldestOpen ?? lane.sessions[0])?.started_at ?? 0;
+    }
+  }
+
+  addFailures(sessions) {
+    this.failures = merged(this.failures, sessions, MAX_FAILURES);
+  }
+
+  keepLanesFor(names) {
+    this.lanes = new Map(names.map((name) => [name, this.lanes.get(name) ?? new Lane()]));
+  }
+
+  /** One server-sent event. */
+  apply(type, data) {
+    if (type === "device") {
+      if (this.#devices.get(data.name)?.key !== data.key) this.#sortedNames = null;
+      this.#devices.set(data.name, data);
+    } else if (type === "device_removed") {
+      this.#devices.delete(data.name);
+      this.#sortedNames = null;
+    } else if (type === "key") {
+      if (data.total || data.pending) this.keys.set(data.key, data);
+      else this.keys.delete(data.key);
+    } else if (type === "session") {
+      this.lanes.get(data.device)?.add([data]);
+      if (hasFailed(data)) this.addFailures([data]);
+    }
+  }
+}
