@@ -1,0 +1,232 @@
+"""`--tvm-rpc` and `--exec`: workers from an RPC server that runs on this host."""
+
+import asyncio
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from tunefleet_protocol.status import Facts
+from tunefleet_system.address import Address
+from tunefleet_system.daemon import StartupError
+from tunefleet_system.tcp import dial
+
+from ..machines import ELF_HEADER_BYTES, elf_machine
+from ..worker.descendants import children_of
+from . import Ending
+from .external import ExternalLauncher, InnerServer
+from .local import OomWatch, host_facts, tree_memory_bytes
+
+KILL_DEADLINE_S = 5
+_KILL_POLL_S = 0.005
+_READ_BYTES = 64 * 1024
+
+_KEEPER = Path(__file__).with_name("keeper.py")
+_PLACEHOLDERS = ("port", "port_end", "key", "work_dir")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([\w-]+)\}")
+
+
+def tvm_rpc_command(path: Path) -> list[str]:
+    """The template for any release. 0.8 spells `--port_end`; each ignores the other spelling."""
+    where = ["--host=127.0.0.1", "--port={port}", "--port-end={port_end}", "--port_end={port_end}"]
+    return [str(path.absolute()), "server", *where, "--key={key}", "--work-dir={work_dir}"]
+
+
+def parse_template(text: str) -> list[str]:
+    """The words of `--exec`. Raises `ValueError` with a message for the user."""
+    try:
+        words = shlex.split(text.replace("\\\r\n", " ").replace("\\\n", " "))
+    except ValueError as error:
+        raise ValueError(f"cannot split the command into words: {str(error).lower()}") from None
+    used = {name for word in words for name in _PLACEHOLDER.findall(word)}
+    if unknown := sorted(used.difference(_PLACEHOLDERS)):
+        known = ", ".join(f"{{{name}}}" for name in _PLACEHOLDERS)
+        raise ValueError(f"{{{unknown[0]}}} is not a placeholder; there are {known}")
+    if "port" not in used:
+        raise ValueError("the command must use {port}, the port that it is to listen on")
+    if re.match(r"\w+=", words[0]):
+        raise ValueError(f"no shell runs the command, so write `env {words[0]} ...`")
+    return [os.path.expanduser(words[0]), *words[1:]]
+
+
+def fill_template(command: Sequence[str], ports: range, key: str, work_dir: Path) -> list[str]:
+    values = dict(zip(_PLACEHOLDERS, (ports.start, ports.stop, key, work_dir), strict=True))
+    return [
+        _PLACEHOLDER.sub(lambda found: str(values.get(found[1], found[0])), word)
+        for word in command
+    ]
+
+
+class CommandLauncher(ExternalLauncher):
+    def __init__(self, command: Sequence[str], work_dir: Path, cpus: frozenset[int] | None) -> None:
+        super().__init__(takes_key=any("{key}" in word for word in command))
+        self._command = command
+        self._work_dir = work_dir
+        self._cpus = cpus
+        self._latest: _LocalServer | None = None
+
+    async def launch(self, ports: range) -> InnerServer:
+        if self._latest is None and not shutil.which(self._command[0]):
+            raise StartupError(f"{self._command[0]} is not a program that this user can run")
+        self._work_dir.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="server-", dir=self._work_dir.absolute()))
+        keeper = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", _KEEPER, folder, ",".join(map(str, self._cpus or ()))),
+            *fill_template(self._command, ports, self._key, folder),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            env=self._environment(folder),
+            start_new_session=True,
+        )
+        self._latest = _LocalServer(keeper, folder)
+        return self._latest
+
+    def _environment(self, folder: Path) -> dict[str, str]:
+        threads = {"TVM_NUM_THREADS": str(len(self._cpus))} if self._cpus else {}
+        # TVM would otherwise pin its threads to cores counted from 0, outside our share.
+        pinning = {"TVM_BIND_THREADS": "0"} if self._cpus else {}
+        ours = {"TMPDIR": str(folder), "PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": "1"}
+        return threads | pinning | dict(os.environ) | ours
+
+    async def facts(self) -> Facts:
+        facts = host_facts()
+        return facts.model_copy(
+            update={
+                "arch": (self._latest and self._latest.runtime_arch()) or facts.arch,
+                "cpu_count": len(self._cpus) if self._cpus else facts.cpu_count,
+                "can_link": shutil.which("g++") is not None,  # What stock servers call.
+            }
+        )
+
+
+class _LocalServer(InnerServer):
+    """A server under a keeper. Whatever appears after it began to listen belongs to a session."""
+
+    def __init__(self, keeper: asyncio.subprocess.Process, folder: Path) -> None:
+        super().__init__()
+        self._keeper = keeper
+        self._folder = folder
+        self._own_processes: set[psutil.Process] = set()
+        self._own_files: set[Path] = set()
+        self._oom = OomWatch()
+        self._reader = asyncio.create_task(self._read_output())
+
+    async def _read_output(self) -> None:
+        assert self._keeper.stdout
+        while data := await self._keeper.stdout.read(_READ_BYTES):
+            self.on_output(data)
+        status = await self._keeper.wait()
+        self.on_exit(status if status >= 0 else 128 - status)
+
+    def _processes(self) -> set[psutil.Process]:
+        found: set[psutil.Process] = set()
+        pending = children_of(self._keeper.pid) if self._keeper.returncode is None else set()
+        while pending:
+            pid = pending.pop()
+            pending |= children_of(pid)
+            with contextlib.suppress(psutil.Error):
+                found.add(psutil.Process(pid))
+        return found
+
+    def _session_processes(self) -> set[psutil.Process]:
+        return self._processes() - self._own_processes
+
+    async def listeners(self) -> list[Address]:
+        found: list[Address] = []
+        for process in self._processes():
+            with contextlib.suppress(psutil.Error):
+                sockets = process.net_connections("tcp")
+                found += (Address(*s.laddr) for s in sockets if s.status == psutil.CONN_LISTEN)
+        return found
+
+    def note_idle(self) -> None:
+        self._own_processes = self._processes()
+        self._own_files = set(self._folder.iterdir())
+
+    def begin_session(self) -> None:
+        super().begin_session()
+        self._oom = OomWatch()
+
+    async def connect(self, address: Address) -> socket.socket:
+        # No limit on unread data: a worker reads nothing while its kernel runs.
+        return await dial(address, unacknowledged_s=0)
+
+    async def terminate_session(self) -> None:
+        _signal(self._session_processes(), signal.SIGTERM)
+
+    async def clear_session(self) -> bool:
+        deadline = asyncio.get_running_loop().time() + KILL_DEADLINE_S
+        while _signal(self._session_processes(), signal.SIGKILL):
+            if asyncio.get_running_loop().time() > deadline:
+                return False
+            await asyncio.sleep(_KILL_POLL_S)
+        with contextlib.suppress(FileNotFoundError):
+            if left := set(self._folder.iterdir()) - self._own_files:
+                await asyncio.to_thread(_remove, left)
+        return True
+
+    async def kill(self) -> bool:
+        assert self._keeper.stdin
+        processes = self._processes()
+        self._keeper.stdin.close()
+        await asyncio.wait([self._reader], timeout=KILL_DEADLINE_S)
+        if not self._reader.done():  # The keeper is stopped or dead, or something holds its pipe.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._keeper.pid, signal.SIGKILL)
+            await asyncio.wait([self._reader], timeout=1)
+            self._reader.cancel()
+        self.on_gone(Ending())
+        await asyncio.to_thread(_remove, {self._folder})
+        return not _signal(processes, signal.SIGKILL)
+
+    async def with_evidence(self, ending: Ending) -> Ending:
+        if ending.signal != "SIGKILL":
+            return ending
+        return replace(ending, killed_for_memory=self._oom.killed())
+
+    def memory_bytes(self) -> int | None:
+        return tree_memory_bytes(self._keeper.pid)
+
+    def runtime_arch(self) -> str | None:
+        """From the runtime's own file: a 32-bit or emulated one differs from this host."""
+        for process in self._own_processes:
+            with contextlib.suppress(psutil.Error, OSError):
+                for mapped in process.memory_maps():
+                    if Path(mapped.path).name.startswith(("libtvm", "tvm_rpc")):
+                        return arch_of(Path(mapped.path))
+        return None
+
+
+def arch_of(binary: Path) -> str | None:
+    """As `uname -m` spells it. None if the file is not ELF."""
+    with binary.open("rb") as file:
+        machine = elf_machine(file.read(ELF_HEADER_BYTES))
+    return machine.name if machine else None
+
+
+def _signal(processes: set[psutil.Process], number: signal.Signals) -> bool:
+    """Whether any of them was still alive."""
+    alive = False
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+            alive |= process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    return alive
+
+
+def _remove(paths: set[Path]) -> None:
+    for path in paths:
+        shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            path.unlink()

@@ -1,0 +1,60 @@
+"""Runs an inner server so that nothing it starts can be lost: `keeper.py FOLDER CPUS COMMAND...`.
+
+Orphans are re-parented here, where the launcher finds them. When the server exits, or our input
+closes because the launcher has finished or died, every descendant is killed and FOLDER is removed.
+The exit status is the server's, as a shell reports it.
+
+Run by path, because importing this package would cost each keeper pydantic's time and memory.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+
+from tunefleet_server.worker.descendants import adopt_orphans, die_with_parent, kill_children
+
+KILL_DEADLINE_S = 5
+_CANNOT_RUN = 127
+
+
+def keep(command: list[str]) -> int:
+    try:
+        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=die_with_parent)
+    except OSError as error:
+        print(f"cannot run {command[0]}: {error.strerror}", flush=True)
+        return _CANNOT_RUN
+
+    def kill_server(*_: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(server.pid, signal.SIGKILL)
+
+    def await_launcher() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        kill_server()
+
+    signal.signal(signal.SIGTERM, kill_server)
+    threading.Thread(target=await_launcher, daemon=True).start()
+    while True:
+        pid, status = os.wait()
+        if pid == server.pid:
+            server.returncode = os.waitstatus_to_exitcode(status)
+            return server.returncode if server.returncode >= 0 else 128 - server.returncode
+
+
+def main(folder: str, cpus: str, *command: str) -> int:
+    adopt_orphans()
+    if cpus:
+        os.sched_setaffinity(0, map(int, cpus.split(",")))
+    try:
+        return keep(list(command))
+    finally:
+        kill_children(spare=set(), deadline_s=KILL_DEADLINE_S)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
