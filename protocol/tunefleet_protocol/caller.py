@@ -77,7 +77,10 @@ class Caller:
         return self._result(await _receive_reply(self._stream))
 
     async def exists(self, device: Device) -> bool:
-        return bool(await self._request(Code.GET_ATTR, device, ATTR_EXISTS))
+        return bool(await self.attribute(device, ATTR_EXISTS))
+
+    async def attribute(self, device: Device, kind: int) -> Value:
+        return await self._request(Code.GET_ATTR, device, kind)
 
     async def allocate(self, device: Device, dtype: DType, shape: tuple[int, ...]) -> Tensor:
         tensor = Tensor(0, device, dtype, shape)

@@ -1,0 +1,179 @@
+"""One device's life: get a worker, offer it, run a session, clean up, and again."""
+
+import asyncio
+import contextlib
+import logging
+
+from tunefleet_protocol.report import Kind, Report
+from tunefleet_protocol.status import DeviceState
+
+from .backoff import Backoff
+from .health import Health, recover
+from .launchers import Launcher, Unavailable, Worker
+from .links import Link, Withheld
+from .session.lingering import Lingering
+from .session.session import Claim, Place, Session
+from .session.verdict import Problem
+from .settings import Settings
+from .survey import ProbeFailed, Survey, check_devices, take_survey
+from .wire import Wire
+
+log = logging.getLogger(__name__)
+
+FIT_CHECK_S = 5.0
+
+
+class Device:
+    def __init__(
+        self, launcher: Launcher, link: Link, settings: Settings, lingering: Lingering
+    ) -> None:
+        self._launcher = launcher
+        self._link = link
+        self._settings = settings
+        self._lingering = lingering
+        self._health = Health()
+        self._survey: Survey | None = None
+        self._session: Session | None = None
+        self._claim: asyncio.Future[Claim] | None = None
+        self._restart_backoff = Backoff(0.2, 10.0)
+        self._quarantine_backoff = Backoff(2.0, 300.0)
+        self._absence: tuple[Withheld, str] | None = None
+        self._woken = asyncio.Event()
+        self._retired = False
+        self._between_sessions: asyncio.Timeout | None = None
+        link.on_release = self._release
+
+    def wake(self) -> None:
+        """Try again now, if a back-off is under way."""
+        self._woken.set()
+
+    def retire(self) -> None:
+        """Take no more sessions. `run` returns once the current one has ended."""
+        self._retired = True
+        claimed = self._claim is not None and self._claim.done()
+        if self._between_sessions and not self._between_sessions.expired() and not claimed:
+            self._link.withhold(DeviceState.OFFLINE, "its server is stopping")
+            self._between_sessions.reschedule(0)
+
+    def cancel_session(self, message: str) -> None:
+        if self._session:
+            self._session.end(Problem(Kind.CANCELLED, message))
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            linking = tasks.create_task(self._link.run())
+            try:
+                while not self._retired and (taken := await self._next_client()):
+                    await self._serve(*taken)
+                await self._link.flush()
+            finally:
+                linking.cancel()
+                await self._launcher.close()
+
+    async def _next_client(self) -> tuple[Claim, Worker, Wire] | None:
+        """None when the device is retired first."""
+        self._claim = None
+        try:
+            async with asyncio.timeout(None) as self._between_sessions:
+                while True:
+                    try:
+                        return await self._offer_worker()
+                    except Unavailable as error:
+                        if error.state is DeviceState.OFFLINE:
+                            self._survey = None  # What comes back may be another runtime.
+                        await self._sit_out(error.state, str(error), self._restart_backoff)
+                    except ProbeFailed as error:
+                        await self._quarantine(str(error))
+        except TimeoutError:
+            return None
+        finally:
+            self._between_sessions = None
+
+    async def _offer_worker(self) -> tuple[Claim, Worker, Wire]:
+        await self._examine()
+        worker = await self._launcher.start()
+        wire = await Wire.around(worker.stream)
+        try:
+            await self._launcher.check_fit()
+            return await self._wait_for_claim(wire), worker, wire
+        except Unavailable:
+            self._link.withhold(DeviceState.PREPARING)
+            wire.close()
+            await worker.stop(patience_s=0)
+            raise
+
+    async def _examine(self) -> None:
+        if self._health.check_due:
+            if not self._absence:
+                self._link.withhold(DeviceState.PREPARING, "being checked")
+            await check_devices(self._launcher, self._health.devices_to_check)
+            self._health.note_passed()
+        if not self._survey:
+            self._survey = await take_survey(self._launcher)
+            self._link.describe(self._survey.facts)
+
+    async def _wait_for_claim(self, wire: Wire) -> Claim:
+        if self._absence:
+            log.info("%s: back in service", self._link.name)
+            self._absence = None
+        claim = self._claim = self._link.offer()
+        while not claim.done():
+            await asyncio.wait(
+                (claim, wire.closed), timeout=FIT_CHECK_S, return_when=asyncio.FIRST_COMPLETED
+            )
+            if claim.done():
+                break
+            if wire.closed.done():
+                raise Unavailable("its worker died while waiting for a client")
+            self._restart_backoff.reset()
+            try:
+                await self._launcher.check_fit()
+            except Unavailable:
+                if not claim.done():
+                    raise
+        return claim.result()
+
+    async def _serve(self, claim: Claim, worker: Worker, wire: Wire) -> None:
+        assert self._survey
+        link, survey = self._link, self._survey
+        place = Place(link.key, link.name, survey, self._settings.limits)
+
+        def on_report(report: Report) -> None:
+            log.warning(
+                "%s: session %s: %s during %s: %s",
+                *(link.name, claim.session, report.kind, report.operation, report.message),
+            )
+            link.session_reported(claim.session, report)
+
+        link.session_started(claim)
+        session = self._session = Session(claim, place, worker, wire, on_report)
+        ending = await session.run()
+        self._session = None
+        link.session_ended(claim.session)
+        self._lingering.add(session)
+        used = session.relay.ledger.devices & survey.memory_bytes.keys()
+        self._health.note_session(session.last_report, used, ending.survived)
+        self._restart_backoff.reset()
+        self._quarantine_backoff.reset()
+
+    async def _quarantine(self, reason: str) -> None:
+        self._health.check_due = True
+        reason = f"its check failed: {reason}"
+        await self._sit_out(DeviceState.QUARANTINED, reason, self._quarantine_backoff)
+        if self._settings.recover_command:
+            await recover(self._settings.recover_command, self._link.name)
+
+    async def _sit_out(self, state: Withheld, reason: str, backoff: Backoff) -> None:
+        if self._absence != (state, reason):
+            self._absence = (state, reason)
+            log.warning("%s: %s: %s", self._link.name, state, reason)
+        self._link.withhold(state, reason)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._woken.wait(), backoff.next_s())
+        self._woken.clear()
+
+    def _release(self, session: str, reason: str | None) -> None:
+        if self._session and self._session.id == session:
+            self.cancel_session(
+                "an operator released the session" + (f": {reason}" if reason else "")
+            )

@@ -1,0 +1,63 @@
+"""When a device needs a check, and the operator's command for bringing it back."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections.abc import Iterable, Sequence
+
+from tunefleet_protocol.report import Blame, Kind, Report
+from tunefleet_protocol.tensors import CPU, Device
+
+from .worker.descendants import signal_group
+
+log = logging.getLogger(__name__)
+
+FAILURES_BEFORE_CHECK = 5
+RECOVERY_TIMEOUT_S = 300.0
+
+
+class Health:
+    """Tuning crashes kernels all day, so no failure condemns a device; it only earns a check."""
+
+    def __init__(self) -> None:
+        self.check_due = False
+        self.devices_to_check = {CPU}
+        self._failures_in_a_row = 0
+
+    def note_session(self, report: Report | None, used: Iterable[Device], survived: bool) -> None:
+        self.devices_to_check.update(used)
+        if report is None:
+            self._failures_in_a_row = 0
+        elif report.blame not in (Blame.CLIENT, Blame.OPERATOR):
+            self._failures_in_a_row += 1
+        faulted = report is not None and report.kind == Kind.DEVICE_FAULT
+        if survived or faulted or self._failures_in_a_row >= FAILURES_BEFORE_CHECK:
+            self.check_due = True
+
+    def note_passed(self) -> None:
+        self.check_due = False
+        self.devices_to_check = {CPU}
+        self._failures_in_a_row = 0
+
+
+async def recover(command: Sequence[str], device_name: str) -> None:
+    """Run the recovery command. Its failure is logged; the next check is the judge."""
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *command,
+            stdin=asyncio.subprocess.DEVNULL,
+            env={**os.environ, "TUNEFLEET_DEVICE": device_name},
+            start_new_session=True,
+        )
+    except OSError as error:
+        log.error("%s: cannot run the recovery command: %s", device_name, error)
+        return
+    try:
+        code = await asyncio.wait_for(process.wait(), RECOVERY_TIMEOUT_S)
+        log.info("%s: the recovery command exited with code %d", device_name, code)
+    except TimeoutError:
+        log.error("%s: the recovery command took over %g s", device_name, RECOVERY_TIMEOUT_S)
+    finally:
+        if process.returncode is None:
+            signal_group(process.pid, signal.SIGKILL)

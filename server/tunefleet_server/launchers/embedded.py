@@ -1,0 +1,170 @@
+"""Workers forked from a process that holds this installation's TVM runtime."""
+
+import asyncio
+import contextlib
+import importlib.metadata
+import os
+import signal
+import socket
+
+from tunefleet_protocol.status import Facts
+from tunefleet_system.daemon import StartupError
+
+from ..worker.compiler import find_compiler
+from ..worker.descendants import children_of
+from ..worker.setup import WORKER_READY, Setup
+from . import Ending, Launcher, Unavailable, Worker
+from .fork_client import LOAD_TIMEOUT_S, ForkClient
+from .local import OomWatch, OutputTail, host_facts, signal_name, tree_memory_bytes
+
+FORK_TIMEOUT_S = 10.0
+STOP_TIMEOUT_S = 10.0
+"""Beyond the patience; longer than the fork server's own grace periods together."""
+_PIPE_READ_BYTES = 65_536
+
+
+class EmbeddedWorker(Worker):
+    def __init__(self, launcher: "EmbeddedLauncher", forks: ForkClient) -> None:
+        self._launcher = launcher
+        self._forks = forks
+        self._loop = asyncio.get_running_loop()
+        self._tail = OutputTail()
+        self._oom = OomWatch()
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            self.stream, stream_end = socket.socketpair()
+            ours.enter_context(self.stream)
+            theirs.enter_context(stream_end)
+            # Ours to shut down, whoever has taken `stream`.
+            self._stream_copy = ours.enter_context(self.stream.dup())
+            self._output_fd, output_end = os.pipe()
+            theirs.callback(os.close, output_end)
+            ours.pop_all()
+            self._forked = forks.ask({"fork": True}, [stream_end.fileno(), output_end])
+        self.stream.setblocking(False)
+        os.set_blocking(self._output_fd, False)
+        self._loop.add_reader(self._output_fd, self._read_output)
+
+    async def wait_until_ready(self, timeout_s: float) -> None:
+        reply = await self._forks.answer(self._forked, FORK_TIMEOUT_S)
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(timeout_s):
+                if self.pid and await self._loop.sock_recv(self.stream, 1) == WORKER_READY:
+                    return
+        self.stream.close()
+        last_words = self.output().strip().splitlines()[-1:]
+        reason = reply.get("error") or "".join(last_words) or "it died or hung"
+        raise Unavailable(f"cannot start a worker: {reason}")
+
+    def hang_up(self) -> None:
+        """What the worker has written can still be read; after that the stream ends."""
+        with contextlib.suppress(OSError):
+            self._stream_copy.shutdown(socket.SHUT_RDWR)
+
+    async def stop(self, patience_s: float) -> Ending:
+        self.hang_up()
+        stopped = self._forks.ask({"stop": self.pid, "patience_s": patience_s})
+        reply = await self._forks.answer(stopped, patience_s + STOP_TIMEOUT_S)
+        self.release()
+        if "error" in reply:
+            await self._forks.close()
+            return Ending(output=self.output(), lost="the server's fork server died")
+        if reply["status"] is None:
+            return Ending(output=self.output(), survived=True)
+        code = os.waitstatus_to_exitcode(reply["status"])
+        return Ending(
+            signal=signal_name(-code) if code < 0 else None,
+            exit_code=code if code >= 0 else None,
+            peak_rss_bytes=reply["peak_rss_bytes"],
+            output=self.output(),
+            killed_for_memory=code == -signal.SIGKILL and self._oom.killed(),
+            survived=reply["survived"],
+        )
+
+    def release(self) -> None:
+        if self._stream_copy.fileno() >= 0:
+            self._read_output()
+            self._stream_copy.close()
+            self._loop.remove_reader(self._output_fd)
+            os.close(self._output_fd)
+
+    def output(self) -> str:
+        if self._stream_copy.fileno() >= 0:
+            self._read_output()
+        return self._tail.text()
+
+    def memory_bytes(self) -> int | None:
+        if not self._forks.alive:
+            return None
+        # Detached descendants become the fork server's children, beside the spare worker.
+        processes = children_of(self._forks.pid) - {self._launcher.spare_pid}
+        return sum(map(tree_memory_bytes, processes))
+
+    @property
+    def pid(self) -> int | None:
+        return self._forked.result().get("pid") if self._forked.done() else None
+
+    def _read_output(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            data = os.read(self._output_fd, _PIPE_READ_BYTES)
+            self._tail.add(data)
+            if not data:
+                self._loop.remove_reader(self._output_fd)
+
+
+class EmbeddedLauncher(Launcher):
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._forks: ForkClient | None = None
+        self._current: EmbeddedWorker | None = None
+        self._spare: EmbeddedWorker | None = None
+        self._has_worked = False
+
+    @property
+    def spare_pid(self) -> int | None:
+        return self._spare.pid if self._spare else None
+
+    async def start(self) -> Worker:
+        try:
+            worker = await self._start()
+        except (Unavailable, OSError) as error:
+            await self.close()
+            if not self._has_worked:  # The flags or the installation are at fault.
+                raise StartupError(str(error)) from None
+            raise Unavailable(str(error)) from None
+        self._has_worked = True
+        return worker
+
+    async def _start(self) -> EmbeddedWorker:
+        if not self._forks or not self._forks.alive:
+            await self.close()
+            self._forks = ForkClient(self._setup, self._on_death)
+            await self._forks.start()
+        worker = self._current = self._spare or EmbeddedWorker(self, self._forks)
+        self._spare = None
+        slow = self._setup.libraries or not self._setup.fork
+        await worker.wait_until_ready(LOAD_TIMEOUT_S if slow else FORK_TIMEOUT_S)
+        if not slow:  # Loading beside a running session would disturb its timings.
+            self._spare = EmbeddedWorker(self, self._forks)
+        return worker
+
+    def _on_death(self, pid: int | None) -> None:
+        if self._current and pid in (None, self._current.pid):
+            self._current.hang_up()
+
+    async def facts(self) -> Facts:
+        version = None
+        if "TVM_LIBRARY_PATH" not in os.environ:
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                version = importlib.metadata.version("apache-tvm")
+        known = {"tvm_version": version, "can_link": find_compiler() is not None}
+        cpus = {"cpu_count": len(self._setup.cpus)} if self._setup.cpus else {}
+        return host_facts().model_copy(update=known | cpus)
+
+    async def close(self) -> None:
+        if self._forks:
+            await self._forks.close()
+        for worker in filter(None, (self._current, self._spare)):
+            worker.release()
+        if self._spare:
+            self._spare.stream.close()
+        self._forks = self._current = self._spare = None

@@ -1,0 +1,96 @@
+"""Evidence about workers that run on this host."""
+
+import contextlib
+import os
+import platform
+import re
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+
+from tunefleet_protocol.report import MAX_OUTPUT_CHARS
+from tunefleet_protocol.status import Facts
+
+from ..machines import ELF_HEADER_BYTES, elf_machine
+from ..worker.descendants import children_of
+
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_OOM_KILLS = re.compile(rb"^oom_kill (\d+)", re.MULTILINE)
+
+
+def host_facts() -> Facts:
+    with open(sys.executable, "rb") as interpreter:
+        # A 32-bit system may run on a 64-bit kernel, which is what `uname` describes.
+        machine = elf_machine(interpreter.read(ELF_HEADER_BYTES))
+    system = platform.system()
+    with contextlib.suppress(OSError, KeyError):
+        system = platform.freedesktop_os_release()["PRETTY_NAME"]
+    model = re.search(r"^(?:model name|Model|Hardware)\s*: (.+)", _read("/proc/cpuinfo"), re.M)
+    return Facts(
+        arch=machine.name if machine else platform.machine(),
+        os=system,
+        cpu=model[1] if model else None,
+        cpu_count=len(os.sched_getaffinity(0)),
+        memory_bytes=psutil.virtual_memory().total,
+    )
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+class OutputTail:
+    """The end of a stream of any length."""
+
+    def __init__(self, limit_bytes: int = MAX_OUTPUT_CHARS) -> None:
+        self._limit_bytes = limit_bytes
+        self._tail = b""
+
+    def add(self, data: bytes) -> None:
+        self._tail = (self._tail + data[-self._limit_bytes :])[-self._limit_bytes :]
+
+    def text(self) -> str:
+        return self._tail.decode(errors="replace")
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+class OomWatch:
+    """Whether the kernel has killed anything for memory, in any cgroup, since this was made."""
+
+    def __init__(self) -> None:
+        self._before = self._count()
+
+    def killed(self) -> bool | None:
+        """None where the kernel keeps no count (before Linux 4.13) or hides it."""
+        now = self._count()
+        return None if now is None or self._before is None else now > self._before
+
+    @staticmethod
+    def _count() -> int | None:
+        try:
+            match = _OOM_KILLS.search(Path("/proc/vmstat").read_bytes())
+        except OSError:
+            return None
+        return int(match[1]) if match else None
+
+
+def tree_memory_bytes(pid: int) -> int:
+    """Resident memory of a process and its descendants."""
+    total, pending = 0, [pid]
+    while pending:
+        process = pending.pop()
+        if fields := _read(f"/proc/{process}/statm").split():
+            total += int(fields[1]) * _PAGE_BYTES
+        pending += children_of(process)
+    return total

@@ -1,0 +1,78 @@
+"""Tells which processor a module was built for, from its ELF header."""
+
+import contextlib
+import io
+import tarfile
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+ELF_HEADER_BYTES = 20
+_ELF_MAGIC = b"\x7fELF"
+_MAX_MEMBERS = 256
+
+
+class Machine(NamedTuple):
+    name: str
+    bits: int
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.bits}-bit)"
+
+
+# By e_machine, spelt as `uname -m` does.
+_NAMES = {
+    3: "i686",
+    8: "mips",
+    20: "ppc",
+    21: "ppc64",
+    22: "s390x",
+    40: "armv7l",
+    62: "x86_64",
+    164: "hexagon",
+    183: "aarch64",
+    243: "riscv64",
+    258: "loongarch64",
+}
+_BY_ARCH = {name: Machine(name, 64) for name in ("x86_64", "aarch64", "riscv64", "loongarch64")} | {
+    name: Machine(name, 32) for name in ("i686", "armv7l")
+}
+
+
+def elf_machine(header: bytes) -> Machine | None:
+    """None for anything but an ELF file."""
+    if len(header) < ELF_HEADER_BYTES or not header.startswith(_ELF_MAGIC):
+        return None
+    number = int.from_bytes(header[18:20], "big" if header[5] == 2 else "little")
+    return Machine(_NAMES.get(number, f"ELF machine {number}"), 64 if header[4] == 2 else 32)
+
+
+def machine_named(arch: str | None) -> Machine | None:
+    return _BY_ARCH.get(arch or "")
+
+
+def mismatch(name: str, header: bytes, own: Machine | None) -> str | None:
+    """Why the file that starts with `header` cannot run on `own`, if that is so."""
+    built_for = elf_machine(header)
+    if own is None or built_for is None or built_for == own:
+        return None
+    return f"{name} is built for {built_for}, but this device is {own}"
+
+
+def mismatch_in_upload(name: str, start: bytes, own: Machine | None) -> str | None:
+    """The same from the first part of a file, which may be an archive."""
+    files = _members(name, start) if name.endswith(".tar") else [(name, start)]
+    return next(filter(None, (mismatch(*file, own) for file in files)), None)
+
+
+def _members(name: str, start: bytes) -> Iterator[tuple[str, bytes]]:
+    # The archive is usually cut short, so an error is its normal end.
+    with (
+        contextlib.suppress(tarfile.TarError, EOFError, OSError, zlib.error),
+        tarfile.open(
+            fileobj=io.BytesIO(start), mode="r:gz" if start[:1] == b"\x1f" else "r:"
+        ) as tar,
+    ):
+        for _, member in zip(range(_MAX_MEMBERS), tar, strict=False):
+            if member.isfile() and (file := tar.extractfile(member)):
+                yield f"{member.name} in {name}", file.read(ELF_HEADER_BYTES)

@@ -1,0 +1,1 @@
+"""One client and one worker: the relay between them, its watchdog and its reports."""

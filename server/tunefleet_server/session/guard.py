@@ -1,0 +1,93 @@
+"""Refuses requests that would hurt the device or never end."""
+
+from tunefleet_protocol.errors import ProtocolError
+from tunefleet_protocol.packets import ATTR_EXISTS, Code, Copy, Head
+from tunefleet_protocol.report import Kind
+from tunefleet_protocol.tensors import CPU, Device
+from tunefleet_protocol.text import byte_size
+
+from ..survey import Survey
+from .ledger import Allocation, Ledger
+from .verdict import Problem
+
+POLLING_LIMIT_S = 3.0
+_POLLS_IN_A_LOOP = 4
+"""Fewer may be a person asking again."""
+_ADDRESSABLE_BYTES = 2**63
+
+
+class Guard:
+    def __init__(self, ledger: Ledger, survey: Survey, memory_limit: int | None) -> None:
+        self._ledger = ledger
+        self._survey = survey
+        self._memory_limit = memory_limit
+        self._polled: Device | None = None
+        self._polls = 0
+        self._polling_since = 0.0
+
+    def check_allocation(self, request: Head, local: bool) -> Problem | None:
+        """`local` is false in a multi-hop session, whose memory is another machine's."""
+        wanted = self._ledger.requested_allocation(request)
+        if wanted is None:
+            return None
+        what = wanted.tensor or f"{wanted.nbytes} bytes"
+        if min(wanted.tensor.shape if wanted.tensor else (wanted.nbytes,), default=0) < 0:
+            return Problem(
+                Kind.DYNAMIC_SHAPE,
+                f"cannot allocate {what}: a negative dimension stands for a size not yet known",
+            )
+        if wanted.nbytes >= _ADDRESSABLE_BYTES:
+            return Problem(Kind.BAD_ARGUMENT, f"cannot allocate {what}: its size overflows 64 bits")
+        return self._check_room(wanted) if local else None
+
+    def _check_room(self, wanted: Allocation) -> Problem | None:
+        room, limiter = self._survey.memory_bytes.get(wanted.device), "the device has"
+        limit = self._memory_limit if wanted.device.type == CPU.type else None
+        if limit and (room is None or limit < room):
+            room, limiter = limit, "the server's --memory-limit is"
+        used = self._ledger.allocated_bytes.get(wanted.device, 0)
+        if room is None or used + wanted.nbytes <= room:
+            return None
+        message = f"cannot allocate {byte_size(wanted.nbytes)} on {wanted.device}: "
+        message += f"{limiter} {byte_size(room)}"
+        if used:
+            message += f", of which this session holds {byte_size(used)}"
+        return Problem(Kind.OUT_OF_MEMORY, message)
+
+    def check_copy(self, copy: Copy) -> Problem | None:
+        allocation = self._ledger.allocation_of(copy.tensor)
+        end = copy.tensor.byte_offset + copy.nbytes
+        # Raw workspace is sized by the client's own rules; only whole tensors are known exactly.
+        if allocation is None or allocation.device.type != CPU.type or end <= allocation.nbytes:
+            return None
+        if allocation.tensor and allocation.tensor.dtype.bits < 8:  # Packed in some releases only.
+            return None
+        return Problem(
+            Kind.BAD_ARGUMENT,
+            f"cannot copy up to byte {end} of an allocation of {allocation.nbytes} bytes",
+        )
+
+    def check_polling(self, request: Head, reply: Head, now: float) -> Problem | None:
+        """Call with every reply. Ends a `while not dev.exist` loop."""
+        absent = self._absent_device(request, reply) if request.code is Code.GET_ATTR else None
+        if absent != self._polled:
+            self._polled, self._polls, self._polling_since = absent, 0, now
+        self._polls += 1
+        waited_s = now - self._polling_since
+        if absent is None or self._polls < _POLLS_IN_A_LOOP or waited_s < POLLING_LIMIT_S:
+            return None
+        return Problem(
+            Kind.DEVICE_MISSING,
+            f"the client has polled {absent} for {waited_s:.0f} s, but it does not exist here",
+        )
+
+    def _absent_device(self, request: Head, reply: Head) -> Device | None:
+        try:
+            question = request.values(self._survey.dialect)
+            answer = reply.values(self._survey.dialect)
+        except ProtocolError:
+            return None
+        match question:
+            case [Device() as device, kind] if kind == ATTR_EXISTS and not any(answer):
+                return device
+        return None

@@ -1,0 +1,201 @@
+"""Follows a session's packets, to know what its handles mean and what it is doing."""
+
+import contextlib
+from typing import NamedTuple, TypeVar
+
+from tunefleet_protocol.errors import ProtocolError
+from tunefleet_protocol.packets import Code, Head
+from tunefleet_protocol.tensors import Device, Tensor
+from tunefleet_protocol.text import byte_size, one_line
+from tunefleet_protocol.values import Dialect, Pointer, Value
+
+MAX_HANDLES = 4096
+MAX_ALLOCATIONS = 65_536
+MAX_UPLOADS = 4
+MAX_DEVICES = 64
+_MAX_NAME_CHARS = 200
+_POINTER_REPLY_BYTES = 64
+
+_UPLOAD = "tvm.rpc.server.upload"
+_LOAD = "tvm.rpc.server.load_module"
+_LOOK_UPS = ("tvm.rpc.server.ModuleGetFunction", "runtime.RPCTimeEvaluator")
+_FILE_VERBS = {
+    _UPLOAD: "upload",
+    _LOAD: "load",
+    "tvm.rpc.server.download": "download",
+    "tvm.rpc.server.download_linked_module": "link",
+    "tvm.rpc.server.remove": "remove",
+}
+_DEVICE_VERBS = {
+    Code.SET_DEVICE: "select",
+    Code.GET_ATTR: "query",
+    Code.FREE_DATA: "free memory on",
+    Code.STREAM_SYNC: "synchronise",
+}
+
+_K = TypeVar("_K")
+_V = TypeVar("_V")
+
+
+class Handle(NamedTuple):
+    """A function, a module or an object, and the uploaded file that it came from."""
+
+    name: str
+    file: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.file}" if self.file else self.name
+
+
+class Allocation(NamedTuple):
+    device: Device
+    nbytes: int
+    tensor: Tensor | None = None  # None for raw workspace.
+    scope: str | None = None
+
+
+_UNKNOWN = Handle("a function")
+
+
+class Ledger:
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._handles: dict[int, Handle] = {}
+        self._allocations: dict[tuple[Device, int], Allocation] = {}
+        self._uploads: dict[str, bytes] = {}
+        self.allocated_bytes: dict[Device, int] = {}
+        self.devices: set[Device] = set()
+        """Those that the session has tried to allocate on."""
+
+    def record(self, request: Head, reply: Head) -> None:
+        """Note what a request that succeeded has made or freed."""
+        code = request.code
+        if code is Code.CALL:
+            self._record_call(request, reply)
+        elif code is Code.GET_GLOBAL_FUNC:
+            match self._values(request), self._values(reply):
+                case [str(name)], [Pointer(address)] if address:
+                    _remember(self._handles, address, Handle(_short(name)), MAX_HANDLES)
+        elif code is Code.ALLOC_WITH_SCOPE or code is Code.ALLOC_DATA:
+            match self.requested_allocation(request), self._values(reply):
+                case Allocation() as allocation, [Pointer(address)]:
+                    self._record_allocation(allocation, address)
+        elif code is Code.FREE_DATA:
+            match self._values(request):
+                case [Device() as device, Pointer(address)]:
+                    if freed := self._allocations.pop((device, address), None):
+                        self.allocated_bytes[device] -= freed.nbytes
+
+    def requested_allocation(self, request: Head) -> Allocation | None:
+        match self._values(request):
+            case [Tensor() as tensor, str() | None as scope]:
+                wanted = Allocation(tensor.device, tensor.nbytes, tensor, scope)
+            case [Device() as device, int(nbytes), _, _]:
+                wanted = Allocation(device, nbytes)
+            case _:
+                return None
+        if len(self.devices) < MAX_DEVICES:
+            self.devices.add(wanted.device)
+        return wanted
+
+    def allocation_of(self, tensor: Tensor) -> Allocation | None:
+        return self._allocations.get((tensor.device, tensor.data))
+
+    def upload_being_loaded(self, request: Head) -> tuple[str, bytes] | None:
+        """The name and first bytes of the file that `request` loads."""
+        if request.code is Code.CALL and self._callee(request).name == _LOAD:
+            match self._values(request):
+                case [str(name)] if _short(name) in self._uploads:
+                    return _short(name), self._uploads[_short(name)]
+        return None
+
+    def describe(self, request: Head | None) -> str:
+        """Such as `call main in matmul.tar`."""
+        if request is None:
+            return "idle"
+        code = request.code
+        if code is Code.CALL:
+            return self._describe_call(request)
+        if code in (Code.COPY_TO_REMOTE, Code.COPY_FROM_REMOTE):
+            with contextlib.suppress(ProtocolError):
+                way = "to" if code is Code.COPY_TO_REMOTE else "from"
+                return f"copy {way} {request.copy().tensor.device}"
+        if code in (Code.ALLOC_WITH_SCOPE, Code.ALLOC_DATA) and (
+            wanted := self.requested_allocation(request)
+        ):
+            sized = wanted.tensor is None or min(wanted.tensor.shape, default=0) >= 0
+            amount = byte_size(wanted.nbytes) if sized else wanted.tensor
+            return f"allocate {amount} on {wanted.device}"
+        match code, self._values(request):
+            case Code.INIT_SERVER, _:
+                return "start the session"
+            case Code.GET_GLOBAL_FUNC, [str(name)]:
+                return f"look up {_short(name)}"
+            case Code.COPY_AMONG_REMOTE, [Tensor() as source, Tensor() as target, _]:
+                return f"copy from {source.device} to {target.device}"
+            case _, [Device() as device, *_] if code in _DEVICE_VERBS:
+                return f"{_DEVICE_VERBS[code]} {device}"
+        return code.name.lower().replace("_", " ")
+
+    def _describe_call(self, request: Head) -> str:
+        callee = self._callee(request)
+        match self._values(request):
+            case [str(file), *_] if callee.name in _FILE_VERBS:
+                links = callee.name == _LOAD and file.endswith((".tar", ".o"))
+                return f"{'link' if links else _FILE_VERBS[callee.name]} {_short(file)}"
+            case [module, str(name), *_] if callee.name in _LOOK_UPS:
+                return f"look up {self._member(module, name)}"
+        return f"call {callee}"
+
+    def _record_call(self, request: Head, reply: Head) -> None:
+        callee = self._callee(request)
+        if callee.name == _UPLOAD:
+            match self._values(request):
+                case [str(name), bytes(start)]:
+                    _remember(self._uploads, _short(name), start, MAX_UPLOADS)
+        elif len(reply.data) <= _POINTER_REPLY_BYTES:
+            match self._values(reply):
+                case [_, Pointer(address)]:
+                    _remember(self._handles, address, self._result(callee, request), MAX_HANDLES)
+
+    def _result(self, callee: Handle, request: Head) -> Handle:
+        match self._values(request):
+            case [str(file)] if callee.name == _LOAD:
+                return Handle("the module", _short(file))
+            case [module, str(name), *_] if callee.name in _LOOK_UPS:
+                return self._member(module, name)
+        return Handle(_short(f"the result of {callee.name}"), callee.file)
+
+    def _member(self, module: Value, name: str) -> Handle:
+        owner = self._handles.get(module.address) if isinstance(module, Pointer) else None
+        return Handle("main" if name == "__tvm_main__" else _short(name), owner and owner.file)
+
+    def _record_allocation(self, allocation: Allocation, address: int) -> None:
+        device, totals = allocation.device, self.allocated_bytes
+        if len(self._allocations) < MAX_ALLOCATIONS and device in self.devices:
+            self._allocations[device, address] = allocation
+            totals[device] = totals.get(device, 0) + allocation.nbytes
+
+    def _callee(self, request: Head) -> Handle:
+        try:
+            return self._handles.get(request.handle(), _UNKNOWN)
+        except ProtocolError:
+            return _UNKNOWN
+
+    def _values(self, head: Head) -> list[Value]:
+        """Empty for a packet that we cannot follow; the worker is the judge of those."""
+        try:
+            return head.values(self._dialect)
+        except ProtocolError:
+            return []
+
+
+def _short(name: str) -> str:
+    return one_line(name, _MAX_NAME_CHARS)
+
+
+def _remember(table: dict[_K, _V], key: _K, value: _V, limit: int) -> None:
+    table.pop(key, None)
+    table[key] = value
+    if len(table) > limit:
+        del table[next(iter(table))]

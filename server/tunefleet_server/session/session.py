@@ -1,0 +1,171 @@
+"""The shell around a relay: sockets, the watchdog's timers, and the session's reports."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tunefleet_protocol.diagnosis import backtrace_in
+from tunefleet_protocol.packets import HEAD_BYTES
+from tunefleet_protocol.report import Blame, Kind, Report, exception_text, make_report
+
+from ..launchers import Ending, Worker
+from ..settings import Limits
+from ..survey import Survey
+from ..wire import Wire
+from .relay import Relay
+from .verdict import Problem, judge_death
+from .watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+EXIT_PATIENCE_S = 0.5
+"""For a worker that is idle, or already on its way out."""
+MAX_BACKLOG_BYTES = 2 * HEAD_BYTES
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A client that has been greeted and waits for its worker."""
+
+    session: str
+    client: Wire
+    timeout_s: float | None
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a session runs."""
+
+    key: str
+    device: str
+    survey: Survey
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class _Cause:
+    problem: Problem | None  # None: the client left, or the worker died.
+    operation: str
+    worker_died: bool = False
+
+
+class Session:
+    def __init__(
+        self,
+        claim: Claim,
+        place: Place,
+        worker: Worker,
+        worker_wire: Wire,
+        on_report: Callable[[Report], None],
+    ) -> None:
+        self.id = claim.session
+        self.client = claim.client
+        self.last_report: Report | None = None
+        self.relay = Relay(self, place.survey, place.limits.memory_bytes)
+        self.to_client = claim.client.write
+        self.to_worker = worker_wire.write
+        self.hang_up = claim.client.close
+        self._place = place
+        self._worker = worker
+        self._worker_wire = worker_wire
+        self._on_report = on_report
+        loop = asyncio.get_running_loop()
+        self.now = loop.time
+        self._started_at = loop.time()
+        self._cause: asyncio.Future[_Cause] = loop.create_future()
+        self._watchdog = Watchdog(claim.timeout_s, place.limits, worker, self.relay, self.end)
+
+    async def run(self) -> Ending:
+        """Returns when the worker is gone. A client that stays is answered with the report."""
+        self._watchdog.start()
+        self._worker_wire.attach(self)
+        self.client.attach(self)
+        try:
+            cause = await self._cause
+        finally:
+            self._watchdog.stop()
+            self._worker_wire.close()
+        calm = cause.worker_died or cause.operation == "idle"
+        ending = await self._worker.stop(EXIT_PATIENCE_S if calm else 0)
+        if problem := judge_death(ending) if cause.worker_died else cause.problem:
+            self.relay.bury(exception_text(self._record(problem, cause.operation, ending)))
+            self._steer()
+        if ending.output.strip():
+            log.info(
+                "%s: session %s printed: %s", self._place.device, self.id, ending.output[-1000:]
+            )
+        return ending
+
+    def end(self, problem: Problem | None, worker_died: bool = False) -> None:
+        if not self._cause.done():
+            self._cause.set_result(_Cause(problem, self._operation(), worker_died))
+            self.relay.drop_worker()
+
+    def dismiss(self) -> None:
+        """Hang up on the client of a session that has ended."""
+        self.relay.farewell()
+        self.client.close()
+
+    def report(self, problem: Problem, original: str = "") -> str:
+        evidence = Ending(output=self._worker.output(), backtrace=backtrace_in(original))
+        return exception_text(self._record(problem, self._operation(), evidence), original)
+
+    def on_data(self, wire: Wire, data: bytes) -> None:
+        self._watchdog.last_activity = self.now()
+        if wire is self.client:
+            self.relay.from_client(data)
+            if self.relay.mid_request:
+                wire.acknowledge_now()
+        else:
+            self.relay.from_worker(data)
+        self._steer()
+
+    def on_congestion(self, wire: Wire) -> None:
+        self.relay.client_congested = self.client.congested
+        self._steer()
+        if wire is self.client and not wire.congested:  # Later, as a write may be under way.
+            asyncio.get_running_loop().call_soon(self.on_data, wire, b"")
+
+    def on_close(self, wire: Wire) -> None:
+        if wire is not self.client:
+            self.end(None, worker_died=True)
+        elif self.relay.request:
+            message = "the client went away before its request was answered"
+            self.end(Problem(Kind.CANCELLED, message, Blame.CLIENT))
+        else:
+            self.end(None)
+
+    def _steer(self) -> None:
+        """Read from each side only as fast as the other takes it."""
+        worker_is_full = self._worker_wire.congested and not self._cause.done()
+        self.client.set_reading(not worker_is_full and self.relay.backlog_bytes < MAX_BACKLOG_BYTES)
+        self._worker_wire.set_reading(not self.client.congested)
+
+    def _operation(self) -> str:
+        return self.relay.ledger.describe(self.relay.request)
+
+    def _record(self, problem: Problem, operation: str, evidence: Ending) -> Report:
+        message = problem.message
+        if problem.kind is Kind.DEVICE_MISSING:
+            apis = ", ".join(self._place.survey.facts.device_apis or ())
+            message = f"{message.rstrip('.')}; this runtime's device APIs are: {apis}"
+        report = make_report(
+            problem.kind,
+            message,
+            blame=problem.blame,
+            hint=problem.hint,
+            session=self.id,
+            key=self._place.key,
+            device=self._place.device,
+            operation=operation,
+            signal=evidence.signal,
+            exit_code=evidence.exit_code,
+            elapsed_s=round(self.now() - self._started_at, 3),
+            peak_rss_bytes=evidence.peak_rss_bytes,
+            output=evidence.output,
+            backtrace=evidence.backtrace or backtrace_in(evidence.output),
+        )
+        self.last_report = report
+        self._on_report(report)
+        return report

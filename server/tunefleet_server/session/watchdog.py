@@ -1,0 +1,79 @@
+"""The limits on a session's time, idleness and memory."""
+
+import asyncio
+from collections.abc import Callable
+
+from tunefleet_protocol.report import Blame, Kind
+from tunefleet_protocol.text import byte_size
+
+from ..launchers import Worker
+from ..settings import Limits
+from .relay import Relay
+from .verdict import Problem
+
+MEMORY_POLL_S = 0.05
+
+
+class Watchdog:
+    """Sets no timer that the limits do not call for, so that it is idle while a kernel runs."""
+
+    def __init__(
+        self,
+        timeout_s: float | None,
+        limits: Limits,
+        worker: Worker,
+        relay: Relay,
+        end: Callable[[Problem], None],
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._timeout_s = timeout_s
+        self._limits = limits
+        self._worker = worker
+        self._relay = relay
+        self._end = end
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self.last_activity = self._loop.time()
+
+    def start(self) -> None:
+        timeout_s, cap_s = self._timeout_s, self._limits.session_s
+        if cap_s and (timeout_s is None or cap_s < timeout_s):
+            message = f"the session reached the server's cap of {cap_s:g} s (--max-session)"
+            hint = "Split the work into shorter sessions, or ask the operator to raise the cap."
+            self._after("time", cap_s, self._end, Problem(Kind.TIMEOUT, message, hint=hint))
+        elif timeout_s:
+            message = f"the session reached its timeout of {timeout_s:g} s (session_timeout)"
+            self._after("time", timeout_s, self._end, Problem(Kind.TIMEOUT, message))
+        if self._limits.idle_s:
+            self._check_idleness(self._limits.idle_s)
+        if self._limits.memory_bytes and (baseline := self._worker.memory_bytes()) is not None:
+            self._after("memory", MEMORY_POLL_S, self._check_memory, baseline)
+
+    def stop(self) -> None:
+        for timer in self._timers.values():
+            timer.cancel()
+        self._timers.clear()
+
+    def _check_idleness(self, limit_s: float) -> None:
+        idle_s = self._loop.time() - self.last_activity
+        if self._relay.request:
+            self._after("idle", limit_s, self._check_idleness, limit_s)
+        elif idle_s < limit_s:
+            self._after("idle", limit_s - idle_s, self._check_idleness, limit_s)
+        else:
+            message = f"the session was idle for the server's limit of {limit_s:g} s (--idle-limit)"
+            hint = "Request a new session, and drop each one when you are done with it."
+            self._end(Problem(Kind.TIMEOUT, message, Blame.CLIENT, hint))
+
+    def _check_memory(self, baseline: int) -> None:
+        """Polls, because an address-space limit breaks GPU drivers and cgroups are often absent."""
+        limit = self._limits.memory_bytes or 0
+        used = (self._worker.memory_bytes() or 0) - baseline
+        if used <= limit:
+            self._after("memory", MEMORY_POLL_S, self._check_memory, baseline)
+        else:
+            message = f"the session used {byte_size(used)}; "
+            message += f"the server's --memory-limit is {byte_size(limit)}"
+            self._end(Problem(Kind.OUT_OF_MEMORY, message))
+
+    def _after(self, name: str, seconds: float, action: Callable[..., None], *args: object) -> None:
+        self._timers[name] = self._loop.call_later(seconds, action, *args)

@@ -1,0 +1,45 @@
+"""What the flags of `server` and `android` come to."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+
+from tunefleet_system.access import Network
+from tunefleet_system.address import Address
+
+
+class Route(Enum):
+    """How clients reach this server."""
+
+    LISTEN = auto()
+    VIA_TRACKER = auto()
+    THROUGH_PROXY = auto()
+
+
+@dataclass(frozen=True)
+class Limits:
+    session_s: float | None = None
+    idle_s: float | None = None
+    memory_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    route: Route
+    host: str | None
+    ports: range
+    tracker: Address | None
+    custom_addr: str | None
+    allow: list[Network]
+    token: str | None = field(repr=False)
+    limits: Limits
+    stop_grace_s: float
+    recover_command: list[str] | None
+    silent: bool
+    log_json: bool
+    work_dir: Path | None = None
+
+    @property
+    def proxy(self) -> Address:
+        """With `--through-proxy`, `--host` and `--port` name the proxy, as in stock TVM."""
+        return Address(self.host or "127.0.0.1", self.ports.start)

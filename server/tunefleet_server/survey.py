@@ -1,0 +1,104 @@
+"""Questions put to a throwaway worker: what the device is, and whether it still works."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass, field
+
+from tunefleet_protocol.caller import Caller, RemoteError
+from tunefleet_protocol.errors import ProtocolError
+from tunefleet_protocol.status import Facts
+from tunefleet_protocol.tensors import BYTE, CPU, DEVICE_TYPES, Device
+from tunefleet_protocol.values import Dialect
+from tunefleet_system.tcp import SocketStream, reason_of
+
+from .launchers import Launcher
+
+PROBE_TIMEOUT_S = 30.0
+_ACCELERATORS = ("cuda", "opencl", "vulkan", "metal", "rocm", "hexagon")
+_MAX_DEVICES_PER_API = 16
+_ATTR_TOTAL_MEMORY = 14
+_TEST_BYTES = 4096
+
+
+class ProbeFailed(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Survey:
+    dialect: Dialect
+    facts: Facts
+    memory_bytes: dict[Device, int | None] = field(default_factory=dict)
+    """Has an entry for each device that exists."""
+
+
+async def take_survey(launcher: Launcher) -> Survey:
+    """A driver that kills the worker costs only its own device API."""
+    devices: dict[Device, int | None] = {}
+    pending = list(_ACCELERATORS)
+    dialect = None
+    while pending:
+        asked = len(pending)
+        try:
+            async with _throwaway(launcher) as caller:
+                dialect = caller.dialect
+                while pending:
+                    devices |= await _devices_of(caller, pending.pop(0))
+        except ProbeFailed:
+            if len(pending) == asked:
+                raise
+    assert dialect
+    facts = await launcher.facts()
+    devices = {CPU: facts.memory_bytes} | devices
+    apis = list(dict.fromkeys(device.api for device in devices))
+    return Survey(
+        dialect, facts.model_copy(update={"dialect": dialect, "device_apis": apis}), devices
+    )
+
+
+async def _devices_of(caller: Caller, api: str) -> dict[Device, int | None]:
+    found: dict[Device, int | None] = {}
+    with contextlib.suppress(RemoteError):
+        for index in range(_MAX_DEVICES_PER_API):
+            device = Device(DEVICE_TYPES[api], index)
+            if not await caller.exists(device):
+                break
+            found[device] = None
+            total = await caller.attribute(device, _ATTR_TOTAL_MEMORY)
+            if isinstance(total, int) and total > 0:
+                found[device] = total
+    return found
+
+
+async def check_devices(launcher: Launcher, devices: Iterable[Device]) -> None:
+    """Copy bytes to each device and back. Raises `ProbeFailed`."""
+    async with _throwaway(launcher) as caller:
+        for device in devices:
+            sent, returned = os.urandom(_TEST_BYTES), bytearray(_TEST_BYTES)
+            tensor = await caller.allocate(device, BYTE, (_TEST_BYTES,))
+            await caller.write(tensor, sent)
+            await caller.read_into(tensor, memoryview(returned))
+            if returned != sent:
+                raise ProbeFailed(f"bytes copied to {device} came back changed")
+
+
+@contextlib.asynccontextmanager
+async def _throwaway(launcher: Launcher) -> AsyncIterator[Caller]:
+    worker = await launcher.start()
+    failure = None
+    try:
+        async with asyncio.timeout(PROBE_TIMEOUT_S):
+            yield await Caller.start(SocketStream(worker.stream))
+    except RemoteError as error:
+        failure = (str(error).strip().splitlines() or ["the runtime raised an error"])[-1]
+    except (OSError, ProtocolError, ProbeFailed) as error:
+        failure = reason_of(error)
+    finally:
+        worker.stream.close()
+    ending = await worker.stop(patience_s=1.0)
+    if ending.survived:
+        raise ProbeFailed("a process of an earlier session survived SIGKILL")
+    if failure:
+        raise ProbeFailed(failure + (f" ({ending.signal})" if ending.signal else ""))

@@ -1,0 +1,104 @@
+"""A connection whose listener can change: first the reception, then a session."""
+
+import asyncio
+import socket
+from typing import Protocol, cast
+
+from tunefleet_system import tcp
+from tunefleet_system.address import ip_of
+
+MAX_HELD_BYTES = 64 * 1024
+CLOSE_TIMEOUT_S = 5.0
+
+
+class Listener(Protocol):
+    def on_data(self, wire: "Wire", data: bytes) -> None: ...
+
+    def on_congestion(self, wire: "Wire") -> None:
+        """`wire.congested` has changed."""
+
+    def on_close(self, wire: "Wire") -> None: ...
+
+
+class Wire(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.peer: str | None = None
+        self.congested = False
+        self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._listener: Listener | None = None
+        self._held = b""
+        self._reading = True
+        self._open = False
+
+    @classmethod
+    async def around(cls, sock: socket.socket) -> "Wire":
+        _, wire = await asyncio.get_running_loop().create_connection(cls, sock=sock)
+        wire.peer = None  # We dialled, so the other end is not the client.
+        return wire
+
+    def attach(self, listener: Listener) -> None:
+        """Also delivers what happened while there was no listener."""
+        self._listener = listener
+        held, self._held = self._held, b""
+        self.set_reading(True)
+        if held:
+            listener.on_data(self, held)
+        if self.closed.done() and self._listener is listener:
+            listener.on_close(self)
+
+    def detach(self, unread: bytes = b"") -> None:
+        self._listener = None
+        self._held = unread
+
+    def write(self, data: bytes) -> None:
+        if self._open and not self._transport.is_closing():
+            self._transport.write(data)
+
+    def acknowledge_now(self) -> None:
+        if self._open:
+            tcp.acknowledge_now(self.socket)
+
+    def set_reading(self, reading: bool) -> None:
+        if reading != self._reading and self._open:
+            self._reading = reading
+            (self._transport.resume_reading if reading else self._transport.pause_reading)()
+
+    def close(self) -> None:
+        """Send what is queued, if the peer takes it soon, and hang up."""
+        if self._open:
+            self._open = False
+            if self._transport.get_write_buffer_size():
+                asyncio.get_running_loop().call_later(CLOSE_TIMEOUT_S, self._transport.abort)
+            self._transport.close()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._open = True
+        self.socket: tcp.Configurable = transport.get_extra_info("socket")
+        if isinstance(peer := transport.get_extra_info("peername"), tuple):
+            self.peer = str(ip_of(peer[0]) or peer[0])
+
+    def data_received(self, data: bytes) -> None:
+        if self._listener:
+            self._listener.on_data(self, data)
+        else:
+            self._held += data
+            self.set_reading(len(self._held) < MAX_HELD_BYTES)
+
+    def pause_writing(self) -> None:
+        self._set_congested(True)
+
+    def resume_writing(self) -> None:
+        self._set_congested(False)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._open = False
+        self.closed.set_result(None)
+        listener, self._listener = self._listener, None
+        if listener:
+            listener.on_close(self)
+
+    def _set_congested(self, congested: bool) -> None:
+        self.congested = congested
+        if self._listener:
+            self._listener.on_congestion(self)

@@ -1,0 +1,64 @@
+"""Finding and ending every process below this one, however it detached itself."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Set
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_POLL_S = 0.002
+
+_libc = ctypes.CDLL(None)
+
+
+def adopt_orphans() -> bool:
+    """Become the parent of descendants whose own parent exits. False if the kernel refuses."""
+    return _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _prctl(option: int, value: int) -> bool:
+    return bool(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))) == 0)
+
+
+def children_of(pid: int) -> set[int]:
+    children: set[int] = set()
+    if not os.path.exists("/proc/thread-self/children"):  # A kernel option that boards may lack.
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            children.update(child.pid for child in psutil.Process(pid).children())
+        return children
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
+                children.update(map(int, file.read().split()))
+    return children
+
+
+def signal_group(pid: int, number: int) -> None:
+    """Signal a process and the group that it leads, if it leads one."""
+    for send in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            send(pid, number)
+
+
+def kill_children(spare: Set[int] = frozenset(), deadline_s: float = 5.0) -> bool:
+    """Kill and reap children, and the orphans that they leave. False if any is left in the end."""
+    deadline = time.monotonic() + deadline_s
+    while doomed := children_of(os.getpid()) - spare:
+        if time.monotonic() > deadline:
+            return False
+        for pid in doomed:
+            signal_group(pid, signal.SIGKILL)
+        time.sleep(_POLL_S)
+        for pid in doomed:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
+    return True

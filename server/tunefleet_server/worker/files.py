@@ -1,0 +1,134 @@
+"""The functions that a TVM server must register: its session's files, and loading them."""
+
+import ctypes
+import os
+import tarfile
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+
+from ..machines import ELF_HEADER_BYTES, elf_machine, mismatch
+from .linker import Linker, LinkError
+from .setup import TEMP_FOLDER
+
+MAX_ARCHIVE_MEMBERS = 10_000
+MAX_UNPACKED_BYTES = 16 * 1024**3
+
+
+def _header(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(ELF_HEADER_BYTES)
+
+
+class SessionFiles:
+    """Made before the fork; `folder` is set in each worker."""
+
+    def __init__(self) -> None:
+        self.folder = ""
+        self._linker = Linker()
+        self._machine = elf_machine(_header("/proc/self/exe"))
+
+    def register(self) -> None:
+        for name, function in {
+            "tvm.rpc.server.workpath": self.path,
+            "tvm.rpc.server.listdir": self.listdir,
+            "tvm.rpc.server.load_module": self.load_module,
+            "tvm.rpc.server.download_linked_module": self.linked_bytes,
+            "rpc.PopenSession": self.popen_session,
+        }.items():
+            tvm_ffi.register_global_func(name, function, override=True)
+
+    def path(self, name: str) -> str:
+        path = os.path.realpath(os.path.join(self.folder, name))
+        if path != self.folder and not path.startswith(self.folder + os.sep):
+            raise ValueError(f"the file name {name!r} leads outside the session's folder")
+        if os.sep in name:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        return path
+
+    def listdir(self, name: str) -> str:
+        """As `tvm_rpc` answers: each full path followed by a comma."""
+        folder = self.path(name)
+        entries = sorted(os.listdir(folder)) if os.path.exists(folder) else []
+        return "".join(f"{folder}/{entry}," for entry in entries if entry != TEMP_FOLDER)
+
+    def load_module(self, name: str) -> Any:
+        path = self._library(name)
+        if not path.endswith(".so"):
+            return tvm_ffi.load_module(path, keep_module_alive=False)
+        try:
+            # TVM binds lazily, so a missing symbol would kill the worker at the first call.
+            eager = ctypes.CDLL(path)
+        except OSError as error:
+            reason = str(error).replace(self.folder + os.sep, "")
+            raise RuntimeError(f"cannot load {name}: {reason}") from None
+        try:
+            return tvm_ffi.load_module(path, keep_module_alive=False)
+        finally:
+            # Or a later upload under the same name would get this code again.
+            ctypes.CDLL(None).dlclose(ctypes.c_void_p(eager._handle))
+
+    def linked_bytes(self, name: str) -> bytes:
+        if not name.endswith((".o", ".tar", ".so", ".dylib")):
+            raise RuntimeError(f"cannot link {name}: it is not a .o, .tar or .so")
+        return Path(self._library(name, check_machine=False)).read_bytes()
+
+    def popen_session(self, program: str | bytes) -> Any:
+        """The session constructor for a minrpc server, given as a path or as its bytes."""
+        if isinstance(program, bytes):
+            path = Path(tempfile.mkdtemp(), "server.minrpc")
+            path.write_bytes(program)
+            path.chmod(0o700)
+            program = str(path)
+        if not os.access(program, os.X_OK):
+            raise RuntimeError(f"{program} is not an executable file")
+        return tvm_ffi.get_global_func("rpc.CreatePipeClient")(os.path.abspath(program))
+
+    def _library(self, name: str, check_machine: bool = True) -> str:
+        """The path of `name` in loadable form, linked first if need be."""
+        path = self.path(name)
+        if not os.path.isfile(path):
+            raise RuntimeError(f"cannot load {name}: no file of that name was uploaded")
+        inputs = _unpack(name, path) if path.endswith(".tar") else {name: path}
+        for label, file in inputs.items():
+            if check_machine and (problem := mismatch(label, _header(file), self._machine)):
+                raise RuntimeError(problem)
+        if not path.endswith((".o", ".tar")):
+            return path
+        try:
+            self._linker.link(list(inputs.values()), path + ".so")
+        except (LinkError, OSError) as error:
+            raise RuntimeError(f"cannot link {name}: {error}") from None
+        return path + ".so"
+
+
+def _unpack(name: str, path: str) -> dict[str, str]:
+    """Extract an archive's plain files. Returns their paths by the label that errors use."""
+    folder = tempfile.mkdtemp()
+    files = {}
+    unpacked_bytes = 0
+    try:
+        with tarfile.open(path) as archive:
+            for count, member in enumerate(archive):
+                unpacked_bytes += member.size
+                if count == MAX_ARCHIVE_MEMBERS or unpacked_bytes > MAX_UNPACKED_BYTES:
+                    raise ValueError(
+                        f"it has over {MAX_ARCHIVE_MEMBERS} members or {MAX_UNPACKED_BYTES} bytes"
+                    )
+                target = os.path.normpath(os.path.join(folder, member.name))
+                if member.isdir():
+                    continue
+                if not member.isfile() or not target.startswith(folder + os.sep):
+                    raise ValueError(f"{member.name!r} is not a plain file inside the archive")
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                archive.makefile(member, target)
+                # Headers are there to be included; macOS's tar adds `._` files of metadata.
+                base = os.path.basename(target)
+                if not base.startswith("._") and not base.endswith((".h", ".hpp")):
+                    files[f"{member.name} in {name}"] = target
+    except (tarfile.TarError, EOFError, OSError, ValueError, zlib.error) as error:
+        raise RuntimeError(f"cannot unpack {name}: {error}") from None
+    return files

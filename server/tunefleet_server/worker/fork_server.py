@@ -1,0 +1,167 @@
+"""The parent of one device's workers. It forks them, and leaves nothing of them behind.
+
+It takes JSON requests on a socket, and answers each in order:
+
+    {"fork": true}, with the worker's stream and output descriptors  ->  {"pid": N} or an "error"
+    {"stop": PID, "patience_s": S}  ->  {"status": N, "peak_rss_bytes": N, "survived": false}
+
+It also says {"died": PID} unasked. When the socket closes, it ends every descendant and exits.
+"""
+
+import contextlib
+import gc
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from . import descendants, serve
+from .setup import MAX_MESSAGE_BYTES, Setup
+
+TERM_GRACE_S = 0.3
+KILL_GRACE_S = 3.0
+
+
+@dataclass
+class _Child:
+    folder: "tempfile.TemporaryDirectory[str]"
+    status: int | None = None
+    peak_rss_bytes: int | None = None
+
+
+class ForkServer:
+    def __init__(self, control: socket.socket, setup: Setup) -> None:
+        self._control = control
+        self._setup = setup
+        self._children: dict[int, _Child] = {}
+        self._server = serve.Server(setup) if setup.fork else None
+        self._child_exited, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        gc.freeze()  # A collection in a worker would otherwise copy every shared page.
+
+    def run(self) -> None:
+        while True:
+            readable, _, _ = select.select([self._control.fileno(), self._child_exited], [], [])
+            if self._control.fileno() in readable:
+                data, fds, _, _ = socket.recv_fds(self._control, MAX_MESSAGE_BYTES, 2)
+                if not data:
+                    return
+                request = json.loads(data)
+                if "fork" in request:
+                    self._say(self._fork(*fds))
+                else:
+                    self._say(self._stop(request["stop"], request["patience_s"]))
+            for pid in self._reap():
+                self._say({"died": pid})
+
+    def _say(self, message: dict[str, Any]) -> None:
+        self._control.send(json.dumps(message).encode())
+
+    def _fork(self, stream_fd: int, output_fd: int) -> dict[str, Any]:
+        try:
+            folder = tempfile.TemporaryDirectory(dir=self._setup.folder, ignore_cleanup_errors=True)
+            pid = os.fork()
+            if pid == 0:
+                self._become_worker(stream_fd, output_fd, folder.name)
+        except OSError as error:
+            return {"error": str(error)}
+        finally:
+            os.close(stream_fd)
+            os.close(output_fd)
+        self._children[pid] = _Child(folder)
+        return {"pid": pid}
+
+    def _become_worker(self, stream_fd: int, output_fd: int, folder: str) -> NoReturn:
+        try:
+            descendants.die_with_parent()
+            os.setsid()
+            signal.set_wakeup_fd(-1)
+            for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, signal.SIG_DFL)
+            os.dup2(output_fd, 1)
+            os.dup2(output_fd, 2)
+            for fd in (output_fd, self._control.detach(), self._child_exited, self._wakeup):
+                os.close(fd)
+            if self._server:
+                self._server.serve(stream_fd, folder)
+            os.set_inheritable(stream_fd, True)
+            arguments = ["-m", serve.__name__, self._setup.encode(), str(stream_fd), folder]
+            os.execv(sys.executable, [sys.executable, "-P", *arguments])
+        finally:
+            os._exit(1)
+
+    def _stop(self, pid: int, patience_s: float) -> dict[str, Any]:
+        child = self._children[pid]
+        self._wait(child, patience_s)
+        for number, grace_s in ((signal.SIGTERM, TERM_GRACE_S), (signal.SIGKILL, KILL_GRACE_S)):
+            if child.status is None:
+                descendants.signal_group(pid, number)
+                self._wait(child, grace_s)
+        del self._children[pid]
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)  # All we can do where orphans cannot be adopted.
+        gone = descendants.kill_children(self._children.keys(), KILL_GRACE_S)
+        child.folder.cleanup()
+        return {
+            "status": child.status,
+            "peak_rss_bytes": child.peak_rss_bytes,
+            "survived": not gone,
+        }
+
+    def _wait(self, child: _Child, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        self._reap()
+        while child.status is None and (left := deadline - time.monotonic()) > 0:
+            select.select([self._child_exited], [], [], left)
+            self._reap()
+
+    def _reap(self) -> list[int]:
+        """Collect whatever has exited, adopted orphans too. Returns the workers among them."""
+        workers = []
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._child_exited, 4096)
+        with contextlib.suppress(ChildProcessError):
+            while (result := os.wait4(-1, os.WNOHANG))[0]:
+                pid, status, usage = result
+                if child := self._children.get(pid):
+                    child.status, child.peak_rss_bytes = status, usage.ru_maxrss * 1024
+                    workers.append(pid)
+        return workers
+
+
+def main() -> None:
+    setup = Setup.decode(sys.argv[1])
+    control = socket.socket(fileno=int(sys.argv[2]))
+    control.set_inheritable(False)
+    # The server decides when sessions end, also when a signal goes to the whole service.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    if setup.cpus:
+        os.sched_setaffinity(0, setup.cpus)
+    descendants.adopt_orphans()
+    try:
+        fork_server = ForkServer(control, setup)
+    except Exception as error:
+        reason = "".join(traceback.format_exception_only(error)).strip()
+        control.send(json.dumps({"error": reason[:2000]}).encode())
+        return
+    try:
+        with contextlib.suppress(ConnectionError):
+            control.send(json.dumps({"threads": len(os.listdir("/proc/self/task"))}).encode())
+            fork_server.run()
+    finally:
+        descendants.kill_children()
+        shutil.rmtree(setup.folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+"""What the server tells its fork server, once, on the command line."""
+
+import json
+from dataclasses import asdict, dataclass, field
+
+WORKER_READY = b"R"
+"""The one byte that a worker writes before it serves."""
+TEMP_FOLDER = ".tmp"
+"""A worker's TMPDIR, inside its session's folder."""
+MAX_MESSAGE_BYTES = 65_536
+
+
+@dataclass(frozen=True)
+class Setup:
+    folder: str
+    fork: bool = True
+    libraries: list[str] = field(default_factory=list)
+    imports: list[str] = field(default_factory=list)
+    cpus: list[int] | None = None
+
+    def encode(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def decode(cls, text: str) -> "Setup":
+        return cls(**json.loads(text))
