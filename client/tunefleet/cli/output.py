@@ -1,0 +1,108 @@
+"""What the commands print. Other people's text is shown as text, never as markup or controls."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import click
+from pydantic import BaseModel
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tunefleet_protocol.report import Report
+from tunefleet_protocol.text import byte_size, one_line, printable
+
+OUTPUT_TAIL_LINES = 20
+_UNWRAPPED_COLUMNS = 10_000
+
+_COLOURS = {
+    "green": ("free", "ok"),
+    "cyan": ("busy", "reserved", "running"),
+    "yellow": ("drained", "held", "preparing", "unclaimed"),
+    "red": ("quarantined", "offline", "unresponsive", "failed"),
+}
+
+Cell = str | int | Text | None
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Folds long lines for a terminal, and leaves them whole for a pipe."""
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNWRAPPED_COLUMNS
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def print_json(document: BaseModel | Mapping[str, Any]) -> None:
+    """One line of ASCII."""
+    data = document.model_dump(mode="json") if isinstance(document, BaseModel) else document
+    click.echo(json.dumps(data))
+
+
+def table(headings: Iterable[str], rows: Iterable[Iterable[Cell]]) -> Table:
+    """A heading that starts with `>` aligns its column right. Empty columns are left out."""
+    cells = [[_text(cell) for cell in row] for row in rows]
+    shown = {index for row in cells for index, cell in enumerate(row) if cell}
+    result = Table(box=None, pad_edge=False, header_style="bold")
+    for index, heading in enumerate(headings):
+        if index in shown:
+            name = heading.removeprefix(">")
+            result.add_column(name, justify="left" if name == heading else "right", overflow="fold")
+    for row in cells:
+        result.add_row(*(row[index] for index in sorted(shown)))
+    return result
+
+
+def _text(cell: Cell) -> Text:
+    return cell if isinstance(cell, Text) else Text(one_line("" if cell is None else str(cell)))
+
+
+def coloured(word: str) -> Text:
+    """A device's state or a session's outcome."""
+    colour = next((colour for colour, words in _COLOURS.items() if word in words), "")
+    return Text(one_line(word), colour)
+
+
+def duration(seconds: float) -> str:
+    """Such as `41.2 us`, `1.50 s` or `2h 05m`."""
+    seconds = max(seconds, 0)
+    for limit, scale, unit in ((1e-3, 1e6, "us"), (1, 1e3, "ms"), (60, 1, "s")):
+        if seconds < limit * 0.9995:
+            return f"{seconds * scale:#.3g}".rstrip(".") + f" {unit}"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 24:
+        return f"{hours // 24}d {hours % 24}h"
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {rest:02}s"
+
+
+def print_report(report: Report) -> None:
+    """The report's plain lines, then its evidence, the end of the output and the backtrace."""
+    screen = console()
+    text = Text(str(report))
+    text.stylize("bold red", 0, len(one_line(report.kind)))
+    if evidence := _evidence(report):
+        text.append(f"\nEvidence: {evidence}")
+    if report.output and (lines := printable(report.output).rstrip().splitlines()):
+        cut = f", last {OUTPUT_TAIL_LINES} lines" if len(lines) > OUTPUT_TAIL_LINES else ""
+        _append_block(text, f"Output{cut}", lines[-OUTPUT_TAIL_LINES:])
+    if report.backtrace:
+        _append_block(text, "Backtrace", map(one_line, report.backtrace))
+    screen.print(text, soft_wrap=True)
+
+
+def _append_block(text: Text, title: str, lines: Iterable[str]) -> None:
+    text.append(f"\n{title}:")
+    text.append("".join(f"\n  {line}" for line in lines), "dim")
+
+
+def _evidence(report: Report) -> str:
+    facts = (
+        report.signal and f"signal {report.signal}",
+        report.exit_code is not None and f"exit code {report.exit_code}",
+        report.elapsed_s is not None and f"after {duration(report.elapsed_s)}",
+        report.peak_rss_bytes and f"peak memory {byte_size(report.peak_rss_bytes)}",
+        report.blame and f"blame: {report.blame}",
+        report.retry_elsewhere and "another device may succeed",
+    )
+    return one_line("; ".join(str(fact) for fact in facts if fact))

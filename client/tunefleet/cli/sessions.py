@@ -1,0 +1,132 @@
+"""`tunefleet sessions` and `show`"""
+
+import asyncio
+import contextlib
+import time
+from datetime import datetime
+from typing import Any
+
+import click
+from rich.text import Text
+
+from tunefleet_protocol.status import Outcome, SessionPage, SessionRecord
+from tunefleet_protocol.text import one_line
+from tunefleet_system.address import Address
+from tunefleet_system.flags import Parsed, parse_duration
+
+from .._tracker import Tracker
+from .common import NAME, json_option, tracker_at, tracker_errors, tracker_option
+from .output import Cell, coloured, console, duration, print_json, print_report, table
+
+_PAGE_SESSIONS = 200
+
+
+def _parse_time(text: str) -> float:
+    """Seconds since the epoch, from an age or a date."""
+    with contextlib.suppress(ValueError):
+        return max(time.time() - parse_duration(text.strip().removesuffix("ago")), 0)
+    try:
+        return datetime.fromisoformat(text.strip()).timestamp()
+    except ValueError:
+        raise ValueError(
+            f"{text!r} is neither an age such as 2h nor a time such as '2026-03-01 14:30'"
+        ) from None
+
+
+_TIME = Parsed("time", _parse_time)
+
+
+@click.command()
+@click.option("--key", type=NAME, help="Only on devices with this key.")
+@click.option("--device", type=NAME, help="Only on this device.")
+@click.option("--user", type=NAME, help="Only this user's.")
+@click.option("--kind", type=NAME, help="Only failures of this kind, such as crash.")
+@click.option("--outcome", type=click.Choice([str(each) for each in Outcome], case_sensitive=False))
+@click.option("--since", type=_TIME, help="An age (2h) or a local time ('2026-03-01 14:30').")
+@click.option("--until", type=_TIME, help="Likewise.")
+@click.option("--limit", type=click.IntRange(1, 100_000), default=30, show_default=True)
+@tracker_option
+@json_option
+def sessions(address: Address | None, limit: int, as_json: bool, **filters: Any) -> None:
+    """List past and running sessions, newest first. With --json, one line each."""
+    with tracker_errors():
+        records, more = asyncio.run(_fetch(tracker_at(address), filters, limit))
+    if as_json:
+        for record in records:
+            print_json(record)
+    elif records:
+        headings = ("SESSION", "STARTED", ">TOOK", "KEY", "DEVICE", "USER", "OUTCOME")
+        console().print(table(headings, map(_row, records)))
+        if more:
+            click.echo(f"These are the newest {limit}; --limit shows more.", err=True)
+    else:
+        click.echo("No sessions match." if any(filters.values()) else "No sessions yet.")
+
+
+async def _fetch(
+    tracker: Tracker, filters: dict[str, Any], limit: int
+) -> tuple[list[SessionRecord], bool]:
+    await tracker.require_api()
+    records: list[SessionRecord] = []
+    cursor = None
+    while True:
+        paging = {"limit": min(limit - len(records), _PAGE_SESSIONS), "cursor": cursor}
+        page = await tracker.get(SessionPage, "sessions", query=filters | paging)
+        records += page.sessions
+        cursor = page.next
+        if not (cursor and page.sessions) or len(records) >= limit:
+            return records, cursor is not None
+
+
+def _row(record: SessionRecord) -> tuple[Cell, ...]:
+    report = record.report
+    today = datetime.fromtimestamp(record.started_at).date() == datetime.now().date()
+    return (
+        record.id,
+        _local_time(record.started_at, "%H:%M:%S" if today else "%Y-%m-%d %H:%M"),
+        _took(record),
+        record.key,
+        record.device,
+        record.user or record.client,
+        Text(one_line(report.kind), "red") if report else coloured(record.outcome),
+    )
+
+
+@click.command()
+@click.argument("session_id", metavar="ID", type=NAME)
+@tracker_option
+@json_option
+def show(session_id: str, address: Address | None, as_json: bool) -> None:
+    """Show the session ID, with its report if it failed."""
+    tracker = tracker_at(address)
+    with tracker_errors():
+        asyncio.run(tracker.require_api())
+        record = asyncio.run(tracker.get(SessionRecord, "sessions", session_id))
+    if as_json:
+        print_json(record)
+        return
+    facts = {
+        "Session": record.id,
+        "Outcome": record.outcome,
+        "Device": f"{record.device} (key {record.key})",
+        "User": record.user,
+        "Client": record.client,
+        "Priority": None if record.priority is None else f"{record.priority:g}",
+        "Queued": None if record.queued_s is None else duration(record.queued_s),
+        "Started": _local_time(record.started_at, "%Y-%m-%d %H:%M:%S %Z"),
+        "Took": _took(record),
+    }
+    for label, value in facts.items():
+        if value is not None:
+            click.echo(f"{label:<10}{one_line(value)}")
+    if record.report:
+        click.echo()
+        print_report(record.report)
+
+
+def _local_time(epoch_s: float, layout: str) -> str:
+    return datetime.fromtimestamp(epoch_s).astimezone().strftime(layout)
+
+
+def _took(record: SessionRecord) -> str | None:
+    return None if record.ended_at is None else duration(record.ended_at - record.started_at)
