@@ -7,7 +7,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cache
-from itertools import accumulate, takewhile
+from itertools import accumulate, islice, takewhile
 from typing import NamedTuple
 
 from .report import MAX_FRAMES, Blame, Kind
@@ -40,10 +40,10 @@ class Span(NamedTuple):
 
 
 class Evidence:
-    """A text in which to look for the wordings of `rules`. Warnings are not evidence."""
+    """A text in which to look for the wordings of `rules`."""
 
     def __init__(self, text: str) -> None:
-        self._lines = [line for line in without_colour(text).splitlines() if not _warns(line)]
+        self._lines = [line for line in without_colour(text).splitlines() if _counts(line)]
         squeezed = [_squeeze(line) for line in self._lines]
         self._text = "".join(squeezed)
         self._line_starts = [0, *accumulate(map(len, squeezed))]
@@ -64,13 +64,13 @@ class Evidence:
     def quote(self, span: Span) -> str:
         """The lines that hold `span`, and those that finish their sentence."""
         first, last = self._line_at(span.start), self._line_at(span.end - 1)
-        words = " ".join(self._lines[first : last + 1]).split()
+        whole = " ".join(self._lines[first : last + 1])
         # On a very long line, begin shortly before the match.
-        skip_chars = span.start - self._line_starts[first] - MAX_QUOTE_CHARS // 2
-        skip_words = bisect_right(list(accumulate(map(len, words))), skip_chars)
-        quote = " ".join(words[skip_words:])[:MAX_QUOTE_CHARS]
+        skipped = max(span.start - self._line_starts[first] - MAX_QUOTE_CHARS // 3, 0)
+        start = next(islice(re.finditer(r"\S", whole), skipped, None)).start()
+        quote = " ".join(whole[start:].split())[:MAX_QUOTE_CHARS]
         for line in self._lines[last + 1 : last + 1 + _MAX_CONTINUATION_LINES]:
-            if not quote.endswith((":", ",")):
+            if not (quote.endswith((":", ",")) or line.lstrip().startswith("what():")):
                 break
             if not _FILLER.match(line):
                 quote += " " + " ".join(line[:MAX_QUOTE_CHARS].split())
@@ -116,9 +116,11 @@ def _squeeze(text: str) -> str:
     return "".join(text.split())
 
 
-def _warns(line: str) -> bool:
+def _counts(line: str) -> bool:
+    """False for a warning, and for source code that only spells out a message."""
     # Tuners log the errors of failed trials at Python's WARNING level.
-    return "Warning: " in line or ("WARNING" in line and "Error" not in line)
+    warns = "Warning: " in line or ("WARNING" in line and "Error" not in line)
+    return not warns and not line.lstrip().startswith("raise ")
 
 
 def diagnose(text: str) -> Finding | None:
@@ -130,7 +132,7 @@ def diagnose(text: str) -> Finding | None:
     return Finding(rule.kind, rule.blame, rule.hint, line)
 
 
-_SEGFAULT = "Segfault encountered"
+_SEGFAULT = "!!!!!!!"  # Surrounds the heading in every release.
 _HEADINGS = (_SEGFAULT, "Stack trace", "backtrace:", "what():")
 _MAX_FRAME_CHARS = 1000
 # TVM 0.21 and later. A Python frame has the same form, but a file that ends in `.py`.
@@ -177,7 +179,7 @@ def _frame(line: str, heading: str, count: int) -> tuple[int, str] | None:
         file, number, function = match.groups()
         where = "" if number == "0" else f" at {file}:{number}"
         return -count if outermost_first else count, function + where
-    if match := _TAGGED_FRAME.search(line) or (heading and _NUMBERED_FRAME.match(line)):
+    if match := _TAGGED_FRAME.search(line) or (_NUMBERED_FRAME.match(line) if heading else None):
         depth, text = filter(None, match.groups())
         return int(depth), " ".join(text.split())
     return None

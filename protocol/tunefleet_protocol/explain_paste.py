@@ -1,8 +1,10 @@
 """Undoes what terminals, mail and logs do to a text on its way to `explain`."""
 
 import re
+from functools import cached_property
 from itertools import pairwise
 
+from .report import Report
 from .text import without_colour
 
 _WRAP_COLUMNS = range(40, 133)
@@ -12,7 +14,8 @@ _QUOTE_COLUMNS = 4
 """How much shorter than the others a line may be for having lost its quote marks."""
 
 # Mail's quote marks, or the margin that pytest gives an error.
-_MARGIN = re.compile(r"(?: {0,3}>)++ ?|E {3,7}(?=\S)")
+_MARGIN = re.compile(r"(?: {0,3}>)++ ?|E(?: {3}|$)")
+_NOT_WORD = re.compile(r"\W+")
 _ESCAPE = re.compile(r"""\\(r\\n|[nt"'\\])""")
 _ESCAPED = {"r\\n": "\n", "n": "\n", "t": "\t"}
 _NEW_RECORD = re.compile(
@@ -60,24 +63,45 @@ class Margin:
     def __init__(self, wrapped: list[str], text: list[str]) -> None:
         # Mail lets a single long word run over.
         self.width = max((len(line) for line in wrapped if " " in line.strip()), default=0)
-        gaps = [self.width - len(line) for line in text if " " in line]
-        near = [gap for gap in gaps if 0 <= gap < _RAGGED_COLUMNS]
-        self._by_column = len(near) > 1 and sum(gap <= 1 for gap in near) > 0.7 * len(near)
+        self._text = text
+        gaps = [
+            gap
+            for line, following in pairwise(text)
+            if 0 <= (gap := self.width - len(line)) < _RAGGED_COLUMNS
+            and " " in line
+            and (gap == 0 or self._broke_at_space(line, following))
+        ]
+        # About one line in six ends exactly at mail's margin, and five in six at a terminal's.
+        self._by_column = gaps.count(0) > max(1, 0.6 * len(gaps))
 
     def broke(self, line: str, following: str) -> bool:
-        if not line or not following:
-            return False
         if self._by_column:
-            return len(line) >= self.width - 1 and not _NEW_RECORD.match(following)
-        next_word = following.partition(" ")[0]
-        was_full = len(line) + 1 + len(next_word) > self.width - _QUOTE_COLUMNS
-        return bool(next_word) and was_full and not _NEW_RECORD.match(following)
+            was_full = len(line) >= self.width - 1
+            return was_full and bool(following) and not _NEW_RECORD.match(following)
+        return self._broke_at_space(line, following)
 
     def glue(self, line: str, following: str) -> str:
         """What stood between two lines before they were broken."""
-        if self._by_column:
-            return " " * min(self.width - len(line), 2)
-        word_length = len(line.rpartition(" ")[2]) + len(following.partition(" ")[0])
-        inside_word = len(line) == self.width and word_length > self.width
-        at_hyphen = line.endswith("-") and line[-2:-1].isalpha()
-        return "" if inside_word or at_hyphen else " "
+        if following.startswith(" ") or (line.endswith("-") and line[-2:-1].isalpha()):
+            return ""
+        if len(line) != self.width:
+            return " "
+        # Only here may a word have been cut. It may stand whole elsewhere in the text.
+        left, right = _NOT_WORD.split(line)[-1], _NOT_WORD.split(following, maxsplit=1)[0]
+        if left and right and left + right in self._words:
+            return ""
+        if left in self._words and right in self._words:
+            return " "
+        too_long = len(line.rpartition(" ")[2] + following.partition(" ")[0]) > self.width
+        return "" if self._by_column or too_long else " "
+
+    def _broke_at_space(self, line: str, following: str) -> bool:
+        next_word = following.partition(" ")[0]
+        was_full = len(line) + 1 + len(next_word) > self.width - _QUOTE_COLUMNS
+        return bool(line and next_word) and was_full and not _NEW_RECORD.match(following)
+
+    @cached_property
+    def _words(self) -> set[str]:
+        """The words that no break touches, and those that every report has."""
+        inner = (word for line in self._text for word in _NOT_WORD.split(line)[1:-1])
+        return {*filter(None, inner), *Report.model_fields}

@@ -62,7 +62,7 @@ _SHAPES_AND_ARGUMENTS = (
         error while converting argument | takes * positional argument * given
         CopyFromBytes: size mismatch | CopyToBytes: size mismatch | must exactly match
         array shape do not match the shape of | overflow in tensor size
-        ErrorContext(fn=""",
+        not enough argument passed | ErrorContext(fn=""",
     ),
     _rule(
         Kind.BAD_ARGUMENT,
@@ -70,7 +70,7 @@ _SHAPES_AND_ARGUMENTS = (
         """Can not pass in local device | with a different remote session
         into a different remote session | across two different remote session
         Can not copy across different dev | .device_type has an unsatisfied constraint
-        Mismatched *.device_type on argument""",
+        Mismatched *.device_type on argument | related to the same remote ses""",
         "Create every tensor on a device of this session, such as `remote.cpu()`, of the type "
         "that the module was built for.",
     ),
@@ -144,7 +144,7 @@ _GPUS = (
     _rule(
         Kind.DEVICE_MISSING,
         "the runtime found no such GPU, or no driver for it",
-        """No OpenCL device | No OpenCL platform matched | CL_DEVICE_NOT_FOUND
+        """No OpenCL device | CL_DEVICE_NOT_FOUND
         Invalid OpenCL device_id | Invalid Metal device_id | Requested Vulkan device_id
         active vulkan device to device_id | VK_ERROR_INCOMPATIBLE_DRIVER
         no CUDA-capable device is detected | CUDA_ERROR_NO_DEVICE | invalid device ordinal
@@ -214,7 +214,8 @@ _GPUS = (
         CUDA_ERROR_UNSUPPORTED_PTX_VERSION | CUDA_ERROR_INVALID_IMAGE | CUDA_ERROR_INVALID_SOURCE
         device kernel image is invalid | hipErrorNoBinaryForGpu | OpenCL build error
         CL_BUILD_PROGRAM_FAILURE | CL_INVALID_BINARY | Fail to compile metal
-        VulkanModule Magic mismatch | VK_ERROR_FEATURE_NOT_PRESENT""",
+        VulkanModule Magic mismatch | VK_ERROR_FEATURE_NOT_PRESENT
+        shared object initialization failed | hipErrorSharedObjectInitFailed""",
         "Rebuild for this GPU's architecture and features, such as `arch=sm_80`, with a toolkit "
         "that is no newer than its driver.",
     ),
@@ -284,7 +285,7 @@ _MODULES = (
         "the module could not be linked or loaded",
         """^cannot link | ^cannot load | ^cannot unpack | Failed to load dynamic shared library
         dlopen failed: | ld returned 1 exit status | linker command failed | ^Tar error:
-        a loader of that name is not registered""",
+        a loader of that name is not registered | Error happens during dlopen execution""",
         rank=Rank.AREA,
     ),
 )
@@ -327,19 +328,23 @@ _INSTALLATION = (
 )
 
 SIGNALS = {
-    "SIGSEGV": """Segfault encountered | Segmentation fault$ | Segmentation fault (core dumped)
-        Segmentation fault: 11 | 11 (SIGSEGV) | signal SIGSEGV | with error code -11
-        Child pid=* status = 11$ | Child pid=* status = 139$""",
+    "SIGSEGV": """Segfault encountered | TVM encountered a Segfault
+        Segmentation fault$ | Segmentation fault (core dumped)
+        Segmentation fault: 11 | 11 (SIGSEGV) | signal SIGSEGV
+        unsuccessfully with error code -11 | Child pid=* status = 11$
+        Child pid=* status = 139$""",
     "SIGABRT": """terminate called | terminating with uncaught | terminating due to uncaught
         ^Aborted$ | Aborted (core dumped) | Abort trap: 6 | 6 (SIGABRT) | signal SIGABRT
-        with error code -6$ | Child pid=* status = 6$ | Child pid=* status = 134$""",
-    "SIGILL": """Illegal instruction$ | Illegal instruction (core dumped) | 4 (SIGILL)
-        signal SIGILL | with error code -4$ | Child pid=* status = 4$
-        Child pid=* status = 132$""",
+        unsuccessfully with error code -6$ | Child pid=* status = 6$
+        Child pid=* status = 134$""",
+    "SIGILL": """Illegal instruction$ | Illegal instruction (core dumped) | Fatal signal 4 (
+        4 (SIGILL) | signal SIGILL | unsuccessfully with error code -4$
+        Child pid=* status = 4$ | Child pid=* status = 132$""",
     "SIGBUS": """^Bus error | Bus error (core dumped) | 7 (SIGBUS) | signal SIGBUS
-        with error code -7$""",
-    "SIGFPE": "Floating point exception | 8 (SIGFPE) | signal SIGFPE | with error code -8$",
-    "SIGKILL": "^Killed$ | with error code -9$ | Child pid=* exited, * status = 9$",
+        unsuccessfully with error code -7$""",
+    "SIGFPE": """Floating point exception | 8 (SIGFPE) | signal SIGFPE
+        unsuccessfully with error code -8$""",
+    "SIGKILL": "^Killed$ | unsuccessfully with error code -9$ | Child pid=* exited, * status = 9$",
 }
 """How shells, runtimes and TVM's servers say that a signal ended a process."""
 
@@ -368,7 +373,7 @@ _ENDINGS = (
     _rule(
         Kind.CRASH,
         "the process died",
-        "|".join([*SIGNALS.values(), "Fatal signal | exited unsuccessfully with error code"]),
+        "|".join([*SIGNALS.values(), "Fatal signal | unsuccessfully with error code"]),
         rank=Rank.ENDING,
     ),
     _rule(
