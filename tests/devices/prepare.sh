@@ -50,6 +50,7 @@ make_aarch64() {
         --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64)
     "${pip[@]}" "${wheels[@]}"
     "${pip[@]}" --no-deps apache-tvm # Only its runtime is loaded.
+    "$python" -m compileall -qq "$1/usr/lib/python3.11" # Emulated, this would take minutes.
 }
 
 stamp=$(cat "$0" "$checkout/constraints.txt" | sha256sum)
