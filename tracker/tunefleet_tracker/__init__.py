@@ -1,1 +1,5 @@
 """The tracker: matches clients to devices. Private."""
+
+from importlib.metadata import version
+
+VERSION = version("tunefleet")

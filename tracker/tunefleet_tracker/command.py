@@ -1,0 +1,96 @@
+"""`tunefleet tracker`."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+import click
+
+from tunefleet_system.access import AllowList, Network
+from tunefleet_system.address import DEFAULT_TRACKER_PORT, Address, parse_address
+from tunefleet_system.daemon import run_daemon
+from tunefleet_system.flags import (
+    DURATION,
+    TOKEN_FILE,
+    Parsed,
+    flag,
+    listening_flags,
+    logging_flags,
+)
+from tunefleet_system.listening import port_range
+
+from .core.model import Policy
+from .service import Settings, serve
+
+_STOCK_PORTS = range(DEFAULT_TRACKER_PORT, 9199)
+
+
+@click.command()
+@listening_flags
+@flag(
+    "--advertise",
+    type=Parsed("host[:port]", partial(parse_address, default_port=0)),
+    help="Where clients reach this tracker for relayed sessions.  [default: where they dialled]",
+)
+@flag(
+    "--state-dir",
+    type=click.Path(path_type=Path),
+    help="Folder for history and drains.  [default: systemd's, else ~/.local/state/tunefleet]",
+)
+@flag("--retention", type=DURATION, default="30d", show_default=True, help="Keep history so long.")
+@flag("--token-file", "token", type=TOKEN_FILE, help="Token for drain, resume and release.")
+@flag("--server-token-file", "server_token", type=TOKEN_FILE, help="Token that servers must show.")
+@flag(
+    "--unknown-key-grace",
+    type=DURATION,
+    default="60s",
+    show_default=True,
+    help="How long a request may wait for a key that no device ever had.",
+)
+@flag("--ageing", type=DURATION, help="The wait that raises a request's priority by one.")
+@flag("--fair-share", is_flag=True, help="Let users take turns at equal priority.")
+@logging_flags
+def tracker(
+    host: str | None,
+    port: int | None,
+    port_end: int | None,
+    allow: list[Network],
+    advertise: Address | None,
+    state_dir: Path | None,
+    retention: float,
+    token: str | None,
+    server_token: str | None,
+    unknown_key_grace: float,
+    ageing: float | None,
+    fair_share: bool,
+    silent: bool,
+    log_json: bool,
+) -> None:
+    """Match clients to devices, and serve the dashboard and REST API on the same port.
+
+    Each option can also come from a variable, such as TUNEFLEET_STATE_DIR.
+    """
+    try:
+        ports = port_range(port, port_end, _STOCK_PORTS)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    if retention == 0:
+        raise click.UsageError("--retention 0 would erase all history; give a time such as 30d")
+    settings = Settings(
+        host=host,
+        ports=ports,
+        allowed=AllowList(allow),
+        advertise=advertise,
+        state_dir=(state_dir or _default_state_dir()).expanduser(),
+        retention_s=retention,
+        policy=Policy(unknown_key_grace, ageing, fair_share),
+        token=token,
+        server_token=server_token,
+    )
+    run_daemon(partial(serve, settings), silent=silent, log_json=log_json)
+
+
+def _default_state_dir() -> Path:
+    if from_systemd := os.environ.get("STATE_DIRECTORY"):
+        return Path(from_systemd.split(":")[0])
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "tunefleet"

@@ -1,0 +1,57 @@
+"""What the scheduler asks its shell to do."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from tunefleet_protocol.report import Report
+
+from .model import Device, Session, Waiter
+
+
+class Topic(StrEnum):
+    """What is remembered across restarts. The values are stored, so they cannot change."""
+
+    KEY = "key"
+    ALIAS = "alias"
+    DRAIN = "drain"
+
+
+Memory = dict[Topic, dict[str, str]]
+
+
+@dataclass(slots=True)
+class Matched:
+    waiter: Waiter
+    device: Device
+    match_key: str
+    session: Session
+
+
+@dataclass(slots=True)
+class Refused:
+    waiter: Waiter
+    report: Report
+
+
+@dataclass(slots=True)
+class Replaced:
+    """The device has come back on a new connection; close its old one."""
+
+    device: Device
+
+
+@dataclass(slots=True)
+class SessionChanged:
+    session: Session
+    concluded: bool = False
+    """True for the change that gives it an outcome worth counting."""
+
+
+@dataclass(slots=True)
+class Remember:
+    topic: Topic
+    name: str
+    value: str | None  # None forgets.
+
+
+Effect = Matched | Refused | Replaced | SessionChanged | Remember

@@ -1,0 +1,143 @@
+"""The things that the scheduler keeps track of. Times are seconds on a monotonic clock."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tunefleet_protocol.report import Report
+from tunefleet_protocol.status import DeviceState, Facts, Outcome
+
+UNCLAIMED_TO_FLAG = 3
+"""How many grants in a row must go unclaimed before a device goes last."""
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    unknown_key_grace_s: float = 60
+    ageing_s: float | None = None
+    """The wait that is worth one step of priority."""
+    fair_share: bool = False
+
+
+class Offer(NamedTuple):
+    match_key: str
+    session: str | None = None  # None: a stock server's, whose session the tracker names.
+
+
+@dataclass(slots=True, eq=False)
+class Session:
+    id: str
+    owner: str
+    key: str
+    device: str
+    started: float
+    user: str | None = None
+    client: str | None = None
+    priority: float | None = None
+    queued_s: float | None = None
+    outcome: Outcome = Outcome.RUNNING
+    ended: float | None = None
+    report: Report | None = None
+    claimed: bool = False
+    """The client has connected, or the server is one that would not tell us."""
+    settled: bool = False
+    """Its server has had the last word on it."""
+
+
+@dataclass(slots=True, weakref_slot=True, eq=False)
+class Device:
+    key: str
+    name: str
+    """The name that it claims, until the scheduler gives it the one that it goes by."""
+    source: str
+    """The IP address that it connected from."""
+    host: str
+    port: int | None
+    """None when its sessions pass through the tracker."""
+    owner: str = ""
+    """Who may report on its sessions. The same after a restart; empty for a stock server."""
+    instance: str | None = None
+    facts: Facts | None = None
+
+    offer: Offer | None = None
+    session: Session | None = None
+    withheld: tuple[DeviceState, str | None] = (DeviceState.PREPARING, None)
+    """Why it has neither an offer nor a session."""
+    drain: str | None = None
+    """The operator's reason, which may be empty, while it is drained."""
+    silent: bool = False
+    unclaimed: int = 0
+
+    state: DeviceState = DeviceState.PREPARING
+    since: float = 0
+    revision: int = 0
+
+    @property
+    def stock(self) -> bool:
+        return self.instance is None
+
+    @property
+    def flagged(self) -> bool:
+        return self.unclaimed >= UNCLAIMED_TO_FLAG
+
+    def due_state(self) -> DeviceState:
+        if self.silent:
+            return DeviceState.UNRESPONSIVE
+        if self.session:
+            return DeviceState.BUSY if self.session.claimed else DeviceState.RESERVED
+        if self.drain is not None:
+            return DeviceState.DRAINED
+        return DeviceState.FREE if self.offer else self.withheld[0]
+
+    @property
+    def reason(self) -> str | None:
+        if self.silent:
+            return "its server has stopped answering"
+        if self.drain is not None:
+            return self.drain or None
+        if not self.offer and not self.session:
+            return self.withheld[1]
+        if self.flagged:
+            return f"its last {self.unclaimed} grants went unclaimed; can clients reach it?"
+        return None
+
+
+@dataclass(slots=True, eq=False)
+class Client:
+    host: str
+    waiters: dict[int, "Waiter"] = field(default_factory=dict)
+    refusal: tuple[str, float, Report] | None = None
+    """The target that it was last refused, when, and why."""
+
+
+class Rank(NamedTuple):
+    """A place in line. The least goes first."""
+
+    urgency: float
+    turn: int
+    serial: int
+
+
+@dataclass(slots=True, eq=False)
+class Waiter:
+    client: Client
+    id: int
+    target: str
+    """`KEY` or `KEY@NAME`."""
+    priority: float
+    user: str | None = None
+    avoid: frozenset[str] = frozenset()
+    relayed_only: bool = False
+
+    arrived: float = 0
+    serial: int = 0
+    key: str | None = None
+    """None while no device has ever answered to the target."""
+    pin: str | None = None
+    """The one device that will do."""
+    rank: Rank = Rank(0, 0, 0)  # noqa: RUF009
+
+
+class Counts(NamedTuple):
+    total: int
+    free: int
+    pending: int

@@ -1,0 +1,317 @@
+"""Matches waiters to devices, and follows each session to its end.
+
+Every method takes the time, changes the state, and appends to `effects` what the shell must do.
+"""
+
+from collections import OrderedDict, deque
+from itertools import count
+
+from tunefleet_protocol.errors import ProtocolError
+from tunefleet_protocol.extension import SessionUpdate
+from tunefleet_protocol.report import Blame, Kind, Report, make_report
+from tunefleet_protocol.status import DeviceState, Facts, Outcome
+
+from .effects import Effect, Matched, Memory, Refused, Remember, Replaced, Topic
+from .ledger import Ledger
+from .model import Client, Counts, Device, Offer, Policy, Session, Waiter
+from .names import Names
+from .pool import Pool
+from .strays import MAX_UNKNOWN_KEYS, Strays, explain
+
+MAX_DEVICES = 50_000
+MAX_KEYS = 20_000
+MAX_WAITERS = 100_000
+MAX_WAITERS_PER_CLIENT = 20_000
+RETRY_WINDOW_S = 5
+"""A client that asks again this soon after an unknown key was refused gets no second grace."""
+_MOST_AVOIDED = 16
+_BETWEEN_SESSIONS = (DeviceState.PREPARING, None)
+
+
+class Scheduler:
+    def __init__(self, policy: Policy, memory: Memory, run_id: str) -> None:
+        """`memory` is what earlier runs asked to remember; `run_id` is new with each run."""
+        self.policy = policy
+        self.effects: deque[Effect] = deque()
+        self._emit = self.effects.append
+        self.devices: dict[str, Device] = {}
+        self.pools = {key: Pool(policy) for key in memory.get(Topic.KEY, ())}
+        self.drains = dict(memory.get(Topic.DRAIN, ()))
+        self.ledger = Ledger(run_id, self._emit)
+        self.strays = Strays()
+        self.waiting = 0
+        self.revision = 0
+        """Grows with each change to a device."""
+        self._names = Names(self.devices, dict(memory.get(Topic.ALIAS, ())), self._emit)
+        self._pins: OrderedDict[str, tuple[str, str]] = OrderedDict()
+        """Each `KEY@NAME` that a device has answered to."""
+        self._serials = count()
+
+    def counts(self) -> dict[str, Counts]:
+        unknown = {key: Counts(0, 0, len(each)) for key, each in self.strays.by_target.items()}
+        return unknown | {key: pool.counts for key, pool in self.pools.items()}
+
+    # Devices
+
+    def add_device(self, device: Device, now: float) -> None:
+        """Registers the device, and sets the name that it goes by."""
+        earlier = self.devices.get(self._names.preferred(device))
+        if earlier and _is_return_of(device, earlier):
+            self.remove_device(earlier, now)
+            self._emit(Replaced(earlier))
+        if len(self.devices) >= MAX_DEVICES:
+            raise ProtocolError(f"the tracker is at its limit of {MAX_DEVICES} devices")
+        pool = self.pools.get(device.key) or self._add_pool(device.key)
+        device.name = self._names.assign(device)
+        device.drain = self.drains.get(device.name)
+        device.since = now
+        self.devices[device.name] = device
+        pool.add(device)
+        pin = f"{device.key}@{device.name}"
+        self._pins[pin] = (device.key, device.name)
+        self._pins.move_to_end(pin)
+        if len(self._pins) > MAX_DEVICES:
+            self._pins.popitem(last=False)
+        self._refresh(device, now)
+        for waiter in self.strays.asking_for(device.key, pin):
+            self.strays.remove(waiter)
+            self._resolve(waiter)
+            self._enqueue(waiter, pool, now)
+
+    def remove_device(self, device: Device, now: float, *, session_goes_on: bool = False) -> None:
+        ended = None if session_goes_on else now
+        # A tunefleet server's session outlives its link, and is reported later.
+        self._end_session(device, Outcome.UNKNOWN, ended, concluded=device.stock)
+        del self.devices[device.name]
+        pool = self.pools[device.key]
+        pool.remove(device)
+        self.revision += 1
+        self._reconsider_avoided(pool, now)
+
+    def offer(self, device: Device, offer: Offer, now: float, *, unclaimed: bool = False) -> None:
+        """`unclaimed` is for a stock server, whose behaviour shows that no client came."""
+        if offer.session:
+            self.ledger.find_own(device, offer.session)
+        if session := device.session:
+            if unclaimed or not session.claimed:
+                device.unclaimed += 1
+                self._end_session(device, Outcome.UNCLAIMED, now, concluded=True)
+            else:
+                device.unclaimed = 0
+                self._end_session(device, Outcome.UNKNOWN, now, concluded=device.stock)
+        device.offer = offer
+        device.withheld = _BETWEEN_SESSIONS
+        self._refresh(device, now)
+
+    def withhold(self, device: Device, state: DeviceState, reason: str | None, now: float) -> None:
+        if device.session and not device.session.claimed:
+            self._end_session(device, Outcome.UNCLAIMED, now, concluded=True)
+        device.offer = None
+        device.withheld = (state, reason)
+        self._refresh(device, now)
+
+    def describe(self, device: Device, facts: Facts | None, now: float) -> None:
+        device.facts = facts
+        self._refresh(device, now)
+
+    def set_silent(self, device: Device, silent: bool, now: float) -> None:
+        device.silent = silent
+        self._refresh(device, now)
+
+    def set_drain(self, name: str, reason: str | None, now: float) -> None:
+        """None resumes. The device need not be connected."""
+        if reason is None:
+            self.drains.pop(name, None)
+        else:
+            self.drains[name] = reason
+        self._emit(Remember(Topic.DRAIN, name, reason))
+        if device := self.devices.get(name):
+            device.drain = reason
+            self._refresh(device, now)
+
+    def update_session(self, device: Device, update: SessionUpdate, now: float) -> Session:
+        """The session may predate this connection, or this run of the tracker."""
+        session = self.ledger.find_own(device, update.session)
+        started = now - update.age_s
+        if session is None:
+            session = Session(update.session, device.owner, device.key, device.name, started)
+        elif session.settled:
+            return session
+        session.claimed = True
+        session.client = session.client or update.client
+        session.report = update.report or session.report
+        if device.offer and device.offer.session == session.id:
+            device.offer = None  # Another tracker, or an earlier run, granted it.
+        if device.session is session:
+            device.unclaimed = 0
+            device.session = None
+        if update.duration_s is not None:
+            session.settled = True
+            outcome = Outcome.FAILED if session.report else Outcome.OK
+            ended = max(started + update.duration_s, session.started)
+            self.ledger.end(session, outcome, ended, concluded=True)
+        elif device.offer or device.session:  # The device has moved on.
+            self.ledger.end(session, Outcome.UNKNOWN, session.ended, concluded=False)
+        else:
+            device.session = session
+            self.ledger.run(session)
+        self._refresh(device, now)
+        return session
+
+    # Clients
+
+    def request(self, waiter: Waiter, now: float) -> None:
+        client = waiter.client
+        if waiter.id in client.waiters:
+            raise ProtocolError(f"request {waiter.id} is already open")
+        waiter.arrived, waiter.serial = now, next(self._serials)
+        pool = self._resolve(waiter)
+        if report := self._objection(waiter, now):
+            self._emit(Refused(waiter, report))
+            return
+        client.waiters[waiter.id] = waiter
+        self.waiting += 1
+        if pool:
+            self._enqueue(waiter, pool, now)
+        else:
+            self.strays.add(waiter)
+
+    def cancel(self, client: Client, request_id: int) -> None:
+        """Does nothing if the request has been answered."""
+        if waiter := client.waiters.pop(request_id, None):
+            self.waiting -= 1
+            if waiter.key is None:
+                self.strays.remove(waiter)
+            else:
+                self.pools[waiter.key].dequeue(waiter, served=False)
+
+    def remove_client(self, client: Client) -> None:
+        for request_id in list(client.waiters):
+            self.cancel(client, request_id)
+
+    def tick(self, now: float) -> None:
+        """Refuses the requests for unknown keys whose grace is over."""
+        overdue = self.strays.arrived_by(now - self.policy.unknown_key_grace_s)
+        targets = dict.fromkeys(waiter.target for waiter in overdue)
+        reports = dict(explain(targets, self.pools, self._pins))
+        for waiter in overdue:
+            self.cancel(waiter.client, waiter.id)
+            waiter.client.refusal = (waiter.target, now, reports[waiter.target])
+            self._emit(Refused(waiter, reports[waiter.target]))
+
+    def _resolve(self, waiter: Waiter) -> Pool | None:
+        if waiter.target in self.pools:
+            waiter.key = waiter.target
+        elif (pin := self._pins.get(waiter.target)) and pin[0] in self.pools:
+            waiter.key, waiter.pin = pin
+        else:
+            return None
+        return self.pools[waiter.key]
+
+    def _objection(self, waiter: Waiter, now: float) -> Report | None:
+        if self.waiting >= MAX_WAITERS:
+            return _over_limit(waiter, f"{MAX_WAITERS} waiting requests")
+        if len(waiter.client.waiters) >= MAX_WAITERS_PER_CLIENT:
+            return _over_limit(waiter, f"{MAX_WAITERS_PER_CLIENT} requests on one connection")
+        if waiter.key is None:
+            if waiter.client.refusal:
+                target, when, report = waiter.client.refusal
+                if target == waiter.target and now - when < RETRY_WINDOW_S:
+                    return report
+            if not self.strays.has_room_for(waiter.target):
+                return _over_limit(waiter, f"{MAX_UNKNOWN_KEYS} unknown keys, and this is another")
+        return None
+
+    # Matching
+
+    def _enqueue(self, waiter: Waiter, pool: Pool, now: float) -> None:
+        pool.enqueue(waiter)
+        if device := pool.device_for(waiter):
+            self._grant(waiter, device, pool, now)
+
+    def _refresh(self, device: Device, now: float) -> None:
+        """Act on a change to the device."""
+        pool = self.pools[device.key]
+        state = device.due_state()
+        if state is DeviceState.FREE and pool.pending:
+            pool.in_service.add(device.name)
+            if waiter := pool.waiter_for(device):
+                self._grant(waiter, device, pool, now)
+                return
+        in_service = len(pool.in_service)
+        self._publish(device, state, pool, now)
+        if len(pool.in_service) < in_service:
+            self._reconsider_avoided(pool, now)
+
+    def _publish(self, device: Device, state: DeviceState, pool: Pool, now: float) -> None:
+        if state is not device.state:
+            device.state, device.since = state, now
+        device.revision = self.revision = self.revision + 1
+        pool.file(device)
+
+    def _reconsider_avoided(self, pool: Pool, now: float) -> None:
+        """With a device gone, those that a waiter avoids may be all that is left."""
+        if pool.pending and len(pool.in_service) <= _MOST_AVOIDED:
+            for device in list(pool.free_devices()):
+                if waiter := pool.waiter_for(device):
+                    self._grant(waiter, device, pool, now)
+
+    def _grant(self, waiter: Waiter, device: Device, pool: Pool, now: float) -> None:
+        assert device.offer and not device.session
+        pool.dequeue(waiter, served=True)
+        del waiter.client.waiters[waiter.id]
+        self.waiting -= 1
+        offer, device.offer = device.offer, None
+        device.session = session = Session(
+            offer.session or self.ledger.new_id(),
+            device.owner,
+            device.key,
+            device.name,
+            now,
+            waiter.user,
+            waiter.client.host,
+            waiter.priority,
+            now - waiter.arrived,
+            claimed=offer.session is None,
+        )
+        device.since = now
+        self._publish(device, device.due_state(), pool, now)
+        self._emit(Matched(waiter, device, offer.match_key, session))
+        self.ledger.run(session)
+
+    def _end_session(
+        self, device: Device, outcome: Outcome, when: float | None, *, concluded: bool
+    ) -> None:
+        if session := device.session:
+            device.session = None
+            self.ledger.end(session, outcome, when, concluded)
+
+    def _add_pool(self, key: str) -> Pool:
+        if len(self.pools) >= MAX_KEYS:
+            unused = (k for k, pool in self.pools.items() if not pool.devices and not pool.pending)
+            if (oldest := next(unused, None)) is None:
+                raise ProtocolError(f"the tracker is at its limit of {MAX_KEYS} keys")
+            del self.pools[oldest]
+            self._emit(Remember(Topic.KEY, oldest, None))
+        self._emit(Remember(Topic.KEY, key, ""))
+        pool = self.pools[key] = Pool(self.policy)
+        return pool
+
+
+def _is_return_of(device: Device, earlier: Device) -> bool:
+    """The same process on a new connection, or a restart of one that went silent."""
+    if device.stock or device.owner != earlier.owner:
+        return False
+    return device.instance == earlier.instance or (
+        earlier.silent and device.source == earlier.source
+    )
+
+
+def _over_limit(waiter: Waiter, limit: str) -> Report:
+    return make_report(
+        Kind.NO_DEVICE,
+        f"the tracker is at its limit of {limit}",
+        blame=Blame.CLIENT,
+        hint="Keep fewer requests open, and check the queues with `tunefleet status`.",
+        key=waiter.target,
+    )

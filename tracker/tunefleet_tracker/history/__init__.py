@@ -1,0 +1,1 @@
+"""What outlives the process: sessions and operators' decisions, in SQLite."""

@@ -1,0 +1,100 @@
+"""Prometheus metrics. Peers choose keys and kinds, so both are capped before they are labels."""
+
+from collections import Counter as Tally
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tunefleet_protocol.report import Kind
+from tunefleet_protocol.status import DeviceState
+
+from .core.model import Session
+from .core.scheduler import Scheduler
+from .history.recorder import Recorder
+
+MAX_KEY_LABELS = 100
+OTHER = "(other)"
+_BUCKETS_S = (0.01, 0.05, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
+
+
+class _KeyMetrics(NamedTuple):
+    label: str
+    wait: Histogram
+    duration: Histogram
+
+
+class Metrics(Collector):
+    def __init__(self, scheduler: Scheduler, recorder: Recorder) -> None:
+        self._scheduler = scheduler
+        self._recorder = recorder
+        self._keys: dict[str, _KeyMetrics] = {}
+        self._outcomes: Tally[tuple[str, str]] = Tally()
+        self._failures: Tally[tuple[str, str]] = Tally()
+        self.registry = CollectorRegistry()
+        self._wait = self._histogram("tunefleet_wait_seconds", "From request to grant.")
+        self._duration = self._histogram("tunefleet_session_seconds", "From grant to end.")
+        self.refusals = Counter(
+            "tunefleet_refusals", "Requests that were refused.", registry=self.registry
+        )
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
+
+    def granted(self, session: Session) -> None:
+        self._of(session.key).wait.observe(session.queued_s or 0)
+
+    def concluded(self, session: Session) -> None:
+        metrics = self._of(session.key)
+        self._outcomes[metrics.label, session.outcome] += 1
+        if session.ended is not None:
+            metrics.duration.observe(session.ended - session.started)
+        if report := session.report:
+            kind = report.kind if isinstance(report.kind, Kind) else OTHER
+            self._failures[metrics.label, kind] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._gauges()
+        for name, text, label, tally in (
+            ("tunefleet_sessions", "Sessions that have ended.", "outcome", self._outcomes),
+            ("tunefleet_failures", "Sessions that ended with a report.", "kind", self._failures),
+        ):
+            family = CounterMetricFamily(name, text, labels=("key", label))
+            for labels, value in tally.items():
+                family.add_metric(labels, value)
+            yield family
+        healthy = self._recorder.problem is None
+        yield GaugeMetricFamily("tunefleet_history_up", "1 while history is saved.", healthy)
+
+    def _gauges(self) -> Iterator[Metric]:
+        states: dict[str, Tally[DeviceState]] = {}
+        pending: Tally[str] = Tally()
+        for key, pool in self._scheduler.pools.items():
+            if pool.devices or pool.pending or key in self._keys:
+                label = self._of(key).label
+                states.setdefault(label, Tally()).update(d.state for d in pool.devices.values())
+                pending[label] += pool.pending
+        pending[OTHER] += sum(map(len, self._scheduler.strays.by_target.values()))
+
+        devices = GaugeMetricFamily("tunefleet_devices", "Devices.", labels=("key", "state"))
+        use = GaugeMetricFamily("tunefleet_utilisation", "Share of devices held.", labels=["key"])
+        for label, tally in states.items():
+            for state in DeviceState:
+                devices.add_metric((label, state), tally[state])
+            held = tally[DeviceState.BUSY] + tally[DeviceState.RESERVED]
+            use.add_metric([label], held / (tally.total() or 1))
+        queue = GaugeMetricFamily("tunefleet_queue_depth", "Waiting requests.", labels=["key"])
+        for label, depth in pending.items():
+            queue.add_metric([label], depth)
+        yield from (devices, use, queue)
+
+    def _histogram(self, name: str, text: str) -> Histogram:
+        return Histogram(name, text, ["key"], registry=self.registry, buckets=_BUCKETS_S)
+
+    def _of(self, key: str) -> _KeyMetrics:
+        if key not in self._keys and len(self._keys) >= MAX_KEY_LABELS:
+            key = OTHER
+        if key not in self._keys:
+            self._keys[key] = _KeyMetrics(key, self._wait.labels(key), self._duration.labels(key))
+        return self._keys[key]

@@ -1,0 +1,80 @@
+"""Frames in and out on a tracker connection, with neither direction able to pile up."""
+
+import asyncio
+
+from tunefleet_protocol.errors import ProtocolError
+from tunefleet_protocol.frames import FrameReader
+from tunefleet_system import tcp
+
+from ..hub import Hub
+from .connection import Connection, Wire
+
+FRAMES_PER_TURN = 32
+"""How many of one peer's frames are handled before the others get a turn."""
+UNFINISHED_FRAME_TICKS = 30
+
+
+class Line(Connection):
+    def __init__(self, hub: Hub, wire: Wire) -> None:
+        super().__init__(hub, wire)
+        self.send = wire.transport.write
+        self.quiet_ticks = 0
+        """Since the last whole frame."""
+        self._frames = FrameReader()
+        self._unfinished_ticks = 0
+        self._congested = False
+        self._backlogged = False
+
+    def handle(self, payload: bytes) -> None:
+        raise NotImplementedError
+
+    def tick(self) -> None:
+        self.quiet_ticks += 1
+        if self._frames.buffered:
+            self._unfinished_ticks += 1
+            if self._unfinished_ticks > UNFINISHED_FRAME_TICKS:
+                self.drop(f"stuck in the middle of a message for {UNFINISHED_FRAME_TICKS} s")
+
+    def data_received(self, data: bytes) -> None:
+        self._frames.feed(data)
+        if not self._backlogged:
+            self._work()
+
+    def pause_writing(self) -> None:
+        self._congested = True
+
+    def resume_writing(self) -> None:
+        self._congested = False
+        self._resume_soon()
+
+    def _work(self) -> None:
+        """Handle frames while the peer keeps up with our replies; otherwise stop reading."""
+        for _ in range(FRAMES_PER_TURN):
+            if self.closed:
+                return
+            if self._congested:
+                break
+            try:
+                payload = self._frames.next()
+                if payload is None:
+                    if self._frames.buffered:
+                        tcp.acknowledge_now(self.wire.socket)
+                    return
+                self.quiet_ticks = self._unfinished_ticks = 0
+                self.handle(payload)
+            except ProtocolError as error:
+                self.drop(str(error))
+            self.hub.settle()
+        if not self.closed:
+            self._backlogged = True
+            self.wire.transport.pause_reading()
+            self._resume_soon()
+
+    def _resume_soon(self) -> None:
+        asyncio.get_running_loop().call_soon(self._resume)
+
+    def _resume(self) -> None:
+        if self._backlogged and not self._congested and not self.closed:
+            self._backlogged = False
+            self.wire.transport.resume_reading()
+            self._work()

@@ -1,0 +1,1 @@
+"""The HTTP side: REST API, event stream, metrics and dashboard."""

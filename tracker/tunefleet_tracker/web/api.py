@@ -1,0 +1,98 @@
+"""The routes, and the handlers of those that only read."""
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from tunefleet_protocol.status import (
+    ActionResult,
+    DevicePage,
+    FleetStatus,
+    SessionPage,
+    SessionRecord,
+)
+
+from ..history.recorder import HistoryError
+from ..history.store import SessionQuery
+from ..hub import Hub
+from . import events
+from .actions import Actions
+from .openapi import Route, document
+from .views import DeviceQuery, Views
+
+JSON = "application/json"
+_V1 = "/api/v1"
+
+
+class Api:
+    def __init__(self, hub: Hub, token: str | None) -> None:
+        self._hub = hub
+        self._views = Views(hub)
+        actions = Actions(hub, token)
+        reads = (
+            ("/status", "Every key and device.", self.status, FleetStatus, None),
+            ("/devices", "Devices, by name.", self.devices, DevicePage, DeviceQuery),
+            ("/sessions", "Sessions, newest first.", self.sessions, SessionPage, SessionQuery),
+            ("/sessions/{id}", "One session, with its report.", self.session, SessionRecord, None),
+            ("/events", "Changes as they happen.", self.events, "text/event-stream", None),
+            ("/openapi.json", "This document.", self.openapi, JSON, None),
+        )
+        orders = (
+            ("/devices/{name}/drain", "Take a device out of service.", actions.drain),
+            ("/devices/{name}/resume", "Put a drained device back.", actions.resume),
+            ("/sessions/{id}/release", "End a session.", actions.release),
+        )
+        self.routes = [
+            *(
+                Route("GET", _V1 + path, text, read, answer, query)
+                for path, text, read, answer, query in reads
+            ),
+            *(Route("POST", _V1 + path, text, act, ActionResult) for path, text, act in orders),
+            Route("GET", "/healthz", "Answers while the tracker matches.", self.health, JSON),
+            Route("GET", "/metrics", "Metrics for Prometheus.", self.metrics, "text/plain"),
+        ]
+
+    async def status(self, request: web.Request) -> web.Response:
+        return web.Response(body=await self._views.status(), content_type=JSON)
+
+    async def devices(self, request: web.Request) -> DevicePage:
+        return self._views.devices(DeviceQuery.model_validate(_filters(request)))
+
+    async def sessions(self, request: web.Request) -> SessionPage:
+        query = SessionQuery.model_validate(_filters(request))
+        return await self._hub.recorder.read(lambda store: store.sessions(query))
+
+    async def session(self, request: web.Request) -> SessionRecord:
+        session_id = request.match_info["id"]
+        recorder = self._hub.recorder
+        # The stored row comes first: after a restart it alone knows who asked for the session.
+        try:
+            record = await recorder.read(lambda store: store.session(session_id))
+        except HistoryError:
+            if not self._hub.scheduler.ledger.find(session_id):
+                raise
+            record = None
+        if recorder.problem or record is None:
+            session = self._hub.scheduler.ledger.find(session_id)
+            record = self._views.session(session) if session else record
+        if record is None:
+            raise web.HTTPNotFound(text=f"no session {session_id!r}; see `tunefleet sessions`")
+        return record
+
+    async def events(self, request: web.Request) -> web.StreamResponse:
+        return await events.stream(request, self._hub, self._views)
+
+    async def openapi(self, request: web.Request) -> web.Response:
+        return web.json_response(document(self.routes))
+
+    async def health(self, request: web.Request) -> web.Response:
+        history = "failing" if self._hub.recorder.problem else "ok"
+        return web.json_response({"status": "ok", "history": history})
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        body = generate_latest(self._hub.metrics.registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+def _filters(request: web.Request) -> dict[str, str]:
+    """An empty value, as a form sends for a blank field, is no filter."""
+    return {name: value for name, value in request.query.items() if value}
