@@ -93,6 +93,7 @@ export class Feed {
     // A frozen tracker or a pulled cable leaves the stream open and silent.
     const checks = setInterval(() => {
       recent = 0;
+      if (!early) this.#setLink("live");
       fetch("healthz", { signal: AbortSignal.timeout(CHECK_ANSWER_MS) }).catch(() => end("lost"));
     }, CHECK_EVERY_MS);
     let renewal;
@@ -103,7 +104,8 @@ export class Feed {
       this.#fleet.reset(status);
       for (const { type, data } of early) this.#fleet.apply(type, JSON.parse(data));
       early = null;
-      this.#setLink("live");
+      // Sampling ends only once the stream has stayed calm until a check.
+      if (this.link !== "sampling") this.#setLink("live");
       this.#loadFailures();
       const roundMs = Math.max(MIN_ROUND_MS, status.devices.length * ROUND_MS_PER_DEVICE);
       renewal = setTimeout(end, roundMs, "due");
