@@ -1,1 +1,31 @@
-"""Measure TVM modules on a fleet of devices."""
+"""Measure TVM modules on a fleet of devices, and get each failure as data."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__all__ = ["AsyncFleet", "Fleet", "Measurement", "Report", "SessionFailed", "report_of"]
+
+if TYPE_CHECKING:
+    from tunefleet_protocol.report import Report
+
+    from ._failure import SessionFailed, report_of
+    from ._fleet import AsyncFleet, Fleet
+    from ._trial import Measurement
+else:
+    # Loaded on first use, so that `tunefleet --help` stays quick.
+    _HOMES = {
+        "AsyncFleet": "._fleet",
+        "Fleet": "._fleet",
+        "Measurement": "._trial",
+        "Report": "tunefleet_protocol.report",
+        "SessionFailed": "._failure",
+        "report_of": "._failure",
+    }
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name], __name__), name)
+
+    def __dir__():
+        return __all__

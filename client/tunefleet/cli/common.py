@@ -11,6 +11,7 @@ from tunefleet_system.flags import ADDRESS, Parsed
 from .._tracker import Declined, Tracker
 
 WORK_FAILED = 1
+TRACKER_UNREACHABLE = 3
 
 NAME = Parsed("text", str.strip)
 """A key, a name or an id, which people paste with spaces around it."""
@@ -25,12 +26,18 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 
 class Unreachable(click.ClickException):
-    exit_code = 3
+    exit_code = TRACKER_UNREACHABLE
 
 
 def tracker_at(address: Address | None) -> Tracker:
-    try:
+    with usage_errors():
         return Tracker(address or tracker_address())
+
+
+@contextlib.contextmanager
+def usage_errors() -> Iterator[None]:
+    try:
+        yield
     except ValueError as error:
         raise click.UsageError(str(error)) from None
 

@@ -8,6 +8,14 @@ from typing import Any
 import click
 from pydantic import BaseModel
 from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
 from rich.table import Table
 from rich.text import Text
 
@@ -31,6 +39,22 @@ def console(*, stderr: bool = False) -> Console:
     """Folds long lines for a terminal, and leaves them whole for a pipe."""
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNWRAPPED_COLUMNS
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def progress_bar() -> Progress:
+    """On standard error if that is a terminal, and gone afterwards."""
+    screen = console(stderr=True)
+    return Progress(
+        SpinnerColumn(),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=screen,
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not screen.is_terminal,
+    )
 
 
 def print_json(document: BaseModel | Mapping[str, Any]) -> None:

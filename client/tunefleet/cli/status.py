@@ -112,8 +112,8 @@ def _row(device: DeviceStatus, now: float | None) -> tuple[Cell, ...]:
         device.key,
         coloured(device.state),
         _age(now - since) if now and since else None,
-        holder and (holder.user or holder.client),
-        holder and holder.session,
+        (holder.user or holder.client) if holder else None,
+        holder.session if holder else None,
         None if address == device.name else address,
         "; ".join(note for note in notes if note),
     )

@@ -1,0 +1,39 @@
+"""Reports inside exceptions."""
+
+from tunefleet_protocol.explain import explain
+from tunefleet_protocol.report import Report, exception_text, find_report
+
+
+class SessionFailed(RuntimeError):
+    """No session could be had, or one failed. `report` says why."""
+
+    __module__ = "tunefleet"
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return exception_text(self.report)
+
+
+def report_of(source: BaseException | str, /) -> Report | None:
+    """The report in a text, or in an exception, its causes or its group.
+
+    If there is none, as with stock servers, one is deduced from TVM's own words. None if those
+    are not recognised either.
+    """
+    if isinstance(source, str):
+        return explain(source)
+    texts = [str(error) for error in _chain(source)]
+    return next(filter(None, map(find_report, texts)), None) or explain("\n".join(reversed(texts)))
+
+
+def _chain(outermost: BaseException) -> list[BaseException]:
+    chain = [outermost]
+    for error in chain:  # It grows as we go.
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        for linked in (*members, error.__cause__, error.__context__):
+            if linked is not None and not any(linked is known for known in chain):
+                chain.append(linked)
+    return chain

@@ -1,0 +1,183 @@
+"""`tunefleet demo`"""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import click
+
+from tunefleet_protocol.report import Report
+from tunefleet_protocol.status import DeviceState
+from tunefleet_system.address import Address
+
+from .._failure import report_of
+from .._fleet import Fleet
+from .common import json_option
+from .output import console, duration, print_json, print_report, progress_bar, table
+
+_HOST = "127.0.0.1"
+_KEY = "demo"
+_DEVICES = ("board-a", "board-b")
+_SESSION_TIMEOUT_S = 5
+_START_S = 60
+_STOP_S = 15
+
+_T = TypeVar("_T")
+
+
+@click.command()
+@json_option
+def demo(as_json: bool) -> None:
+    """Start a tracker and two servers on loopback, and measure good and bad kernels on them with
+    an unchanged TVM client. Needs TVM and a C++ compiler."""
+    try:
+        from .. import _local_tvm  # noqa: F401 - its error says what to install
+    except ImportError as error:
+        raise click.ClickException(str(error)) from None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="tunefleet-demo-") as name, _LocalFleet(name) as fleet:
+        address = fleet.start()
+        _say(f"Started a tracker on {address}, and the servers {' and '.join(_DEVICES)}.")
+        results = _measure_all(address, Path(name))
+        fleet.wait_until_free(address)
+    if as_json:
+        for module, result in results.items():
+            print_json({"module": module} | _document(result))
+    else:
+        _print_results(results)
+    _say("\nBoth devices were back in service at the end. Everything is stopped and removed.")
+
+
+def _say(text: str) -> None:
+    click.echo(text, err=True)
+
+
+def _document(result: float | Report) -> dict[str, object]:
+    if isinstance(result, Report):
+        return {"ok": False, "report": result.model_dump(mode="json")}
+    return {"ok": True, "mean": result}
+
+
+class _LocalFleet(contextlib.ExitStack):
+    def __init__(self, folder: str) -> None:
+        super().__init__()
+        self._folder = Path(folder)
+        self._daemons: dict[Path, subprocess.Popen[bytes]] = {}
+
+    def start(self) -> Address:
+        log = self._launch("tracker", "tracker", "--state-dir", str(self._folder / "state"))
+        started = self._wait_for(lambda: re.search(r"listening on \S+?:(\d+)", log.read_text()))
+        address = Address(_HOST, int(started[1]))
+        for name in _DEVICES:
+            where = ("--tracker", str(address), "--work-dir", str(self._folder / name))
+            self._launch(name, "server", "--key", _KEY, "--name", name, *where)
+        self.wait_until_free(address)
+        return address
+
+    def wait_until_free(self, address: Address) -> None:
+        def all_free() -> bool:
+            states = [device.state for device in Fleet(address).status().devices]
+            return states.count(DeviceState.FREE) == len(_DEVICES)
+
+        self._wait_for(all_free)
+
+    def _launch(self, name: str, *arguments: str) -> Path:
+        command = [sys.executable, "-m", "tunefleet", *arguments, "--host", _HOST, "--port", "0"]
+        # Settings meant for the user's real daemons must not reach these.
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("TUNEFLEET_")}
+        log = self._folder / f"{name}.log"
+        with log.open("wb") as sink:
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, env=environment
+            )
+        self._daemons[log] = self.enter_context(_stopping(process))
+        return log
+
+    def _wait_for(self, condition: Callable[[], _T | None]) -> _T:
+        deadline = time.monotonic() + _START_S
+        while not (value := condition()):
+            for log, process in self._daemons.items():
+                if process.poll() is not None:
+                    raise click.ClickException(f"{log.stem} stopped:\n{log.read_text()}")
+            if time.monotonic() > deadline:
+                logs = "".join(log.read_text() for log in self._daemons)
+                raise click.ClickException(f"the fleet was not ready in {_START_S} s:\n{logs}")
+            time.sleep(0.1)
+        return value
+
+
+@contextlib.contextmanager
+def _stopping(process: subprocess.Popen[bytes]) -> Iterator[subprocess.Popen[bytes]]:
+    with process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_S)
+            process.kill()
+
+
+def _measure_all(address: Address, folder: Path) -> dict[str, float | Report]:
+    import tvm
+
+    from .demo_kernels import CANDIDATES, SIZE
+
+    _say(f"Measuring {len(CANDIDATES)} kernels for a {SIZE} x {SIZE} matrix product.")
+    results: dict[str, float | Report] = {}
+    with progress_bar() as progress:
+        task = progress.add_task("", total=len(CANDIDATES))
+        for name, define in CANDIDATES.items():
+            progress.update(task, description=f"{name:<14}")
+            path = folder / f"{name}.so"
+            try:
+                tvm.compile(define(), target="llvm").export_library(str(path))
+                results[name] = _measure_with_stock_client(address, path, SIZE)
+            except (RuntimeError, ValueError) as error:
+                if not (isinstance(error, tvm.error.RPCError) and (report := report_of(error))):
+                    raise click.ClickException(f"cannot build or run {name}: {error}") from None
+                results[name] = report
+            progress.advance(task)
+    return results
+
+
+def _measure_with_stock_client(address: Address, path: Path, size: int) -> float:
+    """Plain TVM: nothing here knows that tunefleet is on the other side."""
+    import numpy
+    import tvm
+
+    remote = tvm.rpc.connect_tracker(*address).request(_KEY, session_timeout=_SESSION_TIMEOUT_S)
+    try:
+        remote.upload(str(path))
+        module = remote.load_module(path.name)
+        a, b, c = numpy.random.default_rng().random((3, size, size), dtype=numpy.float32)
+        tensors = [tvm.runtime.tensor(array, remote.cpu()) for array in (a, b, c)]
+        seconds: float = module.time_evaluator("main", remote.cpu(), number=3)(*tensors).mean
+        if not numpy.allclose(tensors[2].numpy(), a @ b, rtol=1e-4):
+            raise ValueError("its product is wrong")
+        return seconds
+    finally:
+        remote.get_function("CloseRPCConnection")()
+
+
+def _print_results(results: dict[str, float | Report]) -> None:
+    ranking = sorted((each, name) for name, each in results.items() if isinstance(each, float))
+    rows = [
+        (place, name, duration(seconds), f"{ranking[-1][0] / seconds:.1f}x")
+        for place, (seconds, name) in enumerate(ranking, start=1)
+    ]
+    screen = console()
+    screen.print("\nRanking (each product checked against NumPy)", style="bold")
+    screen.print(table((">#", "SCHEDULE", ">TIME", ">SPEED-UP"), rows))
+    for name, result in results.items():
+        if isinstance(result, Report):
+            screen.print(f"\n{name} failed, and cost one trial", style="bold")
+            print_report(result.model_copy(update={"output": None, "backtrace": None}))
