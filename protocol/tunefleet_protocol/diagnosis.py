@@ -74,7 +74,7 @@ class Evidence:
                 break
             if not _FILLER.match(line):
                 quote += " " + " ".join(line[:MAX_QUOTE_CHARS].split())
-        return _SOURCE_LOCATION.sub("", quote)[:MAX_QUOTE_CHARS].strip()
+        return _SOURCE_LOCATION.sub("", quote).removeprefix("what():")[:MAX_QUOTE_CHARS].strip()
 
     def _occurrences(self, wording: "_Wording") -> Iterator[Span]:
         head, *rest = wording.parts
@@ -141,6 +141,7 @@ _FILE_FRAME = re.compile(r'\s*+File "([^"]*+)(?<!\.py)", line (\d++), in (.+)')
 _TAGGED_FRAME = re.compile(r"#(\d{1,3}) {1,4}(pc .+)|\[bt\] \((\d{1,3})\) (.+)")
 # TVM 0.8 to 0.20. Too plain to trust without a heading.
 _NUMBERED_FRAME = re.compile(r"\s++(\d{1,3}): (.+)")
+_SIGNAL_HANDLER = re.compile("libc_sigaction|backtrace_handler|__restore_rt")
 _INTERPRETER = re.compile(r"\b_?Py[A-Z_]|\b(?:Objects|Python|Modules|Include)/|libpython")
 
 
@@ -165,7 +166,7 @@ def _first_stack(lines: list[str]) -> list[str]:
                 heading = line
         elif frame[0] in frames:
             break
-        else:
+        elif not _SIGNAL_HANDLER.search(line):
             frames[frame[0]] = frame[1]
     return [frames[depth] for depth in sorted(frames)]
 

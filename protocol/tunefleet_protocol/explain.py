@@ -5,7 +5,7 @@ from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from .diagnosis import Evidence, backtrace_in
-from .explain_paste import Margin, clean_lines, unescape, unwrap
+from .explain_paste import Margin, clean_lines, plain_text, unescape
 from .report import MARKER, Kind, Report, find_report, make_report
 from .rules import SIGNALS, Rank
 
@@ -53,7 +53,9 @@ _NEGATIVE_SHAPE = "empty((-1, | empty([-1, | empty(shape=(-1,"
 
 _CHAINED = re.compile("During handling of the above exception|The above exception was the direct")
 _EXIT_CODE = re.compile(r"exited unsuccessfully with error code (\d{1,3})\b")
-_MARKER = re.compile(r"(?:\n ?)?".join(map(re.escape, MARKER.rstrip())) + r"\s{0,8}(?=\{)")
+_MARKER = re.compile(
+    r"(?P<escaped>\\\n?n\n?)?" + "\n?".join(map(re.escape, MARKER.rstrip())) + r"\s{0,8}(?=\{)"
+)
 _PLAIN_REPORT = re.compile(
     rf"(?:^|: )(?P<kind>{'|'.join(Kind)}): (?P<message>.{{1,2000}}+)\n"
     r"(?:During: (?P<operation>.{1,2000}+)\n)?"
@@ -67,11 +69,10 @@ def explain(text: str) -> Report | None:
     """The report that `text` holds, or one for its root cause; None if nothing is recognised."""
     text = text[-MAX_TEXT_CHARS:]
     pasted = clean_lines(text)
-    opened = unescape(pasted)
-    sent = find_report(text) or _wrapped_report(pasted) or _wrapped_report(opened)
+    sent = _pasted_report(pasted) or find_report(text)
     if sent and sent.kind != Kind.CONNECTION_LOST:
         return sent
-    text = "\n".join(unescape(unwrap(pasted)))
+    text = plain_text(pasted)
     if not sent:
         return _plain_report(text) or _deduce(text)
     # The report knows no cause, but the device's log may have been pasted beside it.
@@ -82,20 +83,24 @@ def explain(text: str) -> Report | None:
     return deduced.model_copy(update=known)
 
 
-def _wrapped_report(lines: list[str]) -> Report | None:
-    """The last report, if its line was broken into several."""
+def _pasted_report(lines: list[str]) -> Report | None:
+    """The last report, even if its line was escaped, or broken into several."""
     text = "\n".join(lines)
-    markers = list(_MARKER.finditer(text))
-    if not markers:
+    marker = max(_MARKER.finditer(text), key=re.Match.start, default=None)
+    if marker is None:
         return None
-    start = text.rfind("\n", 0, markers[-1].end()) + 1
+    start = text.rfind("\n", 0, marker.end()) + 1
     tail = text[start:].split("\n", _MAX_REPORT_LINES)[:_MAX_REPORT_LINES]
     tail = [*filter(None, tail), ""]
-    margin = Margin(list(takewhile(lambda line: not line.endswith("}"), tail)), lines)
-    joined = "".join(line + margin.glue(line, following) for line, following in pairwise(tail))
-    unglued = "".join(tail)  # Loses some spaces, but puts none where JSON forbids them.
-    skip = markers[-1].end() - start
-    return find_report(MARKER + joined[skip:]) or find_report(MARKER + unglued[skip:])
+    wrapped = list(takewhile(lambda line: not line.endswith("}"), tail[:-2]))
+    margin = Margin(wrapped, lines)
+    glued = "".join(line + margin.glue(line, following) for line, following in pairwise(tail))
+    # The second try loses some spaces, but puts none where JSON forbids them.
+    for joined in (glued, "".join(tail)):
+        document = joined[marker.end() - start :]
+        if report := find_report(MARKER + (unescape(document) if marker["escaped"] else document)):
+            return report
+    return None
 
 
 def _plain_report(text: str) -> Report | None:

@@ -30,18 +30,20 @@ def clean_lines(text: str) -> list[str]:
     return [line[m.end() if (m := _MARGIN.match(line)) else 0 :].rstrip() for line in lines]
 
 
-def unescape(lines: list[str]) -> list[str]:
-    """Open up errors that were logged on one line, as a `repr` or as JSON."""
-    opened = []
-    for line in lines:
-        if "\\n" in line and ("Error" in line or "Traceback" in line):
-            opened += _ESCAPE.sub(lambda m: _ESCAPED.get(m[1], m[1]), line).splitlines()
-        else:
-            opened.append(line)
-    return opened
+def unescape(line: str) -> str:
+    """Open up a text that was written on one line, as a `repr` or as JSON."""
+    return _ESCAPE.sub(lambda match: _ESCAPED.get(match[1], match[1]), line)
 
 
-def unwrap(lines: list[str]) -> list[str]:
+def plain_text(lines: list[str]) -> str:
+    """The text as it was first printed."""
+    return "\n".join(
+        unescape(line) if "\\n" in line and ("Error" in line or "Traceback" in line) else line
+        for line in _unwrap(lines)
+    )
+
+
+def _unwrap(lines: list[str]) -> list[str]:
     """Join the lines that were broken at a margin. A text that has no margin stays as it is."""
     margin = Margin(lines, lines)
     broken = [margin.broke(line, following) for line, following in pairwise(lines)]

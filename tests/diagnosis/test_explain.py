@@ -99,6 +99,14 @@ def test_a_report_comes_back_from_any_margin():
             assert explain(wrap(RAISED)).model_dump_json().replace(" ", "") == expected, width
 
 
+@pytest.mark.parametrize("form", ["clean", "mail", "terminal", "wrapped, then quoted"])
+def test_a_trackers_refusal_as_a_stock_client_shows_it(form):
+    refusal = make_report(Kind.NO_DEVICE, "no device is called 'rasp4'.\nKnown keys: 'rasp4b'")
+    reply = [-1, exception_text(refusal)]
+    text = f"Cannot request rasp4 after 5 retry, last_error:Invalid return value {reply}"
+    assert explain(FORMS[form](text)) == refusal
+
+
 @pytest.mark.parametrize("cut", [0, 40])
 def test_a_report_without_its_last_line_keeps_what_people_read(cut):
     report = explain(RAISED[: RAISED.index(MARKER) + cut])

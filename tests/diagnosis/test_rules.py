@@ -231,6 +231,7 @@ BACKTRACES = {
     "segfault": (
         """Stack trace:\n  0: an earlier error
 !!!!!!! Segfault encountered !!!!!!!
+  File "./signal/libc_sigaction.c", line 0, in 0x7f7b9a45a04f
   File "add.c", line 7, in add
   File "<unknown>", line 0, in tvm::runtime::RPCServerLoop(int)
   File "Objects/call.c", line 214, in _PyObject_MakeTpCall
