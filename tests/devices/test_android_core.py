@@ -79,6 +79,15 @@ def test_a_known_phone_shows_its_links_problem_then_is_forgotten():
     assert phones.update({}, 2 + roster.FORGET_AFTER_S) == {}
 
 
+def test_a_stranger_is_shown_once_its_problem_has_lasted():
+    phones, locked = Roster(None), USB._replace(state="unauthorized")
+    assert phones.update({locked: locked.problem}, 0) == {}
+    assert list(phones.update({locked: locked.problem}, roster.SETTLE_S)) == [
+        Entry("R5CT", "unidentified")
+    ]
+    assert list(phones.update({USB: profile()}, 9)) == [ENTRY]
+
+
 def test_a_phones_own_words_cannot_break_its_name_or_key():
     odd = Profile("a b/\x1b[2J", "a", "Pixel: 7 -timeout=1", ())
     assert list(Roster(None).update({USB: odd}, 0)) == [Entry("a_b_2J", "Pixel__7__timeout_1")]

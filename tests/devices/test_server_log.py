@@ -72,7 +72,13 @@ def test_a_session_inherits_nothing_from_the_one_before():
     log = ServerLog()
     log.feed(LOGS["old crash with a core dump"][0])
     log.begin_session()
-    assert (log.session, log.tail.text()) == (LoggedSession(), "")
+    assert (log.session, log.output()) == (LoggedSession(), "")
+
+
+def test_the_output_keeps_a_kernels_words_and_drops_the_servers_routine():
+    log = ServerLog()
+    log.feed(NATIVE + b"New session from 127.0.0.1:40000\nlast words" + NEW_END + PYTHON_END)
+    assert log.output() == "last words"
 
 
 def test_a_template_is_split_before_it_is_filled_and_meets_no_shell():

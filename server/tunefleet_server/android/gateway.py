@@ -23,8 +23,8 @@ from .roster import Entry, Roster, Route, Sighting
 log = logging.getLogger(__name__)
 
 IDENTIFY_RETRY_S = 1
-REVIEW_S = 60
-"""How often absent phones are considered for forgetting."""
+REVIEW_S = 1
+"""How often the roster is asked what the passing of time has changed."""
 
 
 class _Served(NamedTuple):
@@ -144,7 +144,8 @@ async def _start_adb_server(port: int, *, required: bool) -> None:
             start_new_session=True,
         )
         try:
-            await asyncio.wait_for(starter.wait(), ANSWER_TIMEOUT_S)
+            async with asyncio.timeout(ANSWER_TIMEOUT_S):
+                await starter.wait()
         finally:
             if starter.returncode is None:
                 starter.kill()

@@ -10,6 +10,8 @@ from .profile import Profile
 
 FORGET_AFTER_S = 3600
 """A phone that has gone stays in status for this long."""
+SETTLE_S = 2
+"""Every new link is `offline` for a moment, so a stranger is shown only after this long."""
 UNIDENTIFIED_KEY = "unidentified"
 ABSENT = "adb does not see it: check its cable and power, or run `adb connect` for one on Wi-Fi"
 RETURNING = "it is back, and being identified"
@@ -50,10 +52,13 @@ class Roster:
     def __init__(self, key: str | None) -> None:
         self._key = key
         self._phones: dict[str, _Phone] = {}
+        self._first_seen: dict[int, float] = {}  # By transport.
 
     def update(self, sightings: Mapping[Link, Sighting], now: float) -> dict[Entry, Route | str]:
         """Every device, with the way to it or the reason why there is none."""
         self._assign_links(sightings)
+        transports = (link.transport_id for link in sightings)
+        self._first_seen = {each: self._first_seen.get(each, now) for each in transports}
         unusable = {link: seen for link, seen in sightings.items() if not isinstance(seen, Profile)}
         entries: dict[Entry, Route | str] = {}
         for phone in list(self._phones.values()):
@@ -70,7 +75,8 @@ class Roster:
             entry = Entry(phone.name, self._key or _key_of(phone.profile))
             entries[entry] = _best_route(phone) or next(iter(problems), ABSENT)
         for link, problem in unusable.items():
-            if problem and not any(phone.answers_to(link) for phone in self._phones.values()):
+            known = any(phone.answers_to(link) for phone in self._phones.values())
+            if problem and not known and now - self._first_seen[link.transport_id] >= SETTLE_S:
                 name = _free_name(link.serial, {entry.name for entry in entries})
                 entries[Entry(name, self._key or UNIDENTIFIED_KEY)] = problem
         return entries

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib.metadata
 import os
 import re
 import shlex
@@ -23,7 +24,7 @@ from tunefleet_system.tcp import dial
 
 from ..machines import ELF_HEADER_BYTES, elf_machine
 from ..worker.descendants import children_of
-from . import Ending
+from . import Ending, Unavailable
 from .external import ExternalLauncher, InnerServer
 from .local import OomWatch, host_facts, tree_memory_bytes
 
@@ -32,6 +33,7 @@ _KILL_POLL_S = 0.005
 _READ_BYTES = 64 * 1024
 
 _KEEPER = Path(__file__).with_name("keeper.py")
+_RUNTIME_FILE = re.compile(r"libtvm(_runtime)?\.so|tvm_rpc")
 _PLACEHOLDERS = ("port", "port_end", "key", "work_dir")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([\w-]+)\}")
 
@@ -78,6 +80,8 @@ class CommandLauncher(ExternalLauncher):
     async def launch(self, ports: range) -> InnerServer:
         if self._latest is None and not shutil.which(self._command[0]):
             raise StartupError(f"{self._command[0]} is not a program that this user can run")
+        if self._latest and not await self._latest.kill():
+            raise Unavailable("a process of an earlier session survives SIGKILL; check its driver")
         self._work_dir.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="server-", dir=self._work_dir.absolute()))
         keeper = await asyncio.create_subprocess_exec(
@@ -93,21 +97,18 @@ class CommandLauncher(ExternalLauncher):
         return self._latest
 
     def _environment(self, folder: Path) -> dict[str, str]:
-        threads = {"TVM_NUM_THREADS": str(len(self._cpus))} if self._cpus else {}
-        # TVM would otherwise pin its threads to cores counted from 0, outside our share.
-        pinning = {"TVM_BIND_THREADS": "0"} if self._cpus else {}
         ours = {"TMPDIR": str(folder), "PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": "1"}
-        return threads | pinning | dict(os.environ) | ours
+        if self._cpus:  # TVM would otherwise pin its threads to cores outside our share.
+            ours |= {"TVM_BIND_THREADS": "0", "TVM_NUM_THREADS": str(len(self._cpus))}
+        return dict(os.environ) | ours
 
     async def facts(self) -> Facts:
-        facts = host_facts()
-        return facts.model_copy(
-            update={
-                "arch": (self._latest and self._latest.runtime_arch()) or facts.arch,
-                "cpu_count": len(self._cpus) if self._cpus else facts.cpu_count,
-                "can_link": shutil.which("g++") is not None,  # What stock servers call.
-            }
-        )
+        known: dict[str, object] = {"can_link": bool(shutil.which("g++"))}  # As stock servers do.
+        if self._cpus:
+            known["cpu_count"] = len(self._cpus)
+        if runtime := self._latest and self._latest.runtime_file():
+            known |= {"arch": arch_of(runtime), "tvm_version": _wheel_version(runtime)}
+        return host_facts().model_copy(update=known)
 
 
 class _LocalServer(InnerServer):
@@ -119,6 +120,7 @@ class _LocalServer(InnerServer):
         self._folder = folder
         self._own_processes: set[psutil.Process] = set()
         self._own_files: set[Path] = set()
+        self._doomed: set[psutil.Process] = set()
         self._oom = OomWatch()
         self._reader = asyncio.create_task(self._read_output())
 
@@ -178,7 +180,7 @@ class _LocalServer(InnerServer):
 
     async def kill(self) -> bool:
         assert self._keeper.stdin
-        processes = self._processes()
+        self._doomed |= self._processes()
         self._keeper.stdin.close()
         await asyncio.wait([self._reader], timeout=KILL_DEADLINE_S)
         if not self._reader.done():  # The keeper is stopped or dead, or something holds its pipe.
@@ -188,7 +190,7 @@ class _LocalServer(InnerServer):
             self._reader.cancel()
         self.on_gone(Ending())
         await asyncio.to_thread(_remove, {self._folder})
-        return not _signal(processes, signal.SIGKILL)
+        return not _signal(self._doomed, signal.SIGKILL)
 
     async def with_evidence(self, ending: Ending) -> Ending:
         if ending.signal != "SIGKILL":
@@ -198,14 +200,21 @@ class _LocalServer(InnerServer):
     def memory_bytes(self) -> int | None:
         return tree_memory_bytes(self._keeper.pid)
 
-    def runtime_arch(self) -> str | None:
-        """From the runtime's own file: a 32-bit or emulated one differs from this host."""
+    def runtime_file(self) -> Path | None:
+        """The runtime that it has loaded. A 32-bit or emulated one differs from this host."""
         for process in self._own_processes:
-            with contextlib.suppress(psutil.Error, OSError):
-                for mapped in process.memory_maps():
-                    if Path(mapped.path).name.startswith(("libtvm", "tvm_rpc")):
-                        return arch_of(Path(mapped.path))
+            with contextlib.suppress(psutil.Error):
+                for path in (Path(mapped.path) for mapped in process.memory_maps()):
+                    if _RUNTIME_FILE.match(path.name) and path.is_file():
+                        return path
         return None
+
+
+def _wheel_version(runtime: Path) -> str | None:
+    """The protocol does not carry TVM's version, so it is known only for an installed wheel."""
+    beside = [str(folder) for folder in runtime.parents[:3]]
+    wheels = importlib.metadata.distributions(name="apache-tvm", path=beside)
+    return next((wheel.version for wheel in wheels), None)
 
 
 def arch_of(binary: Path) -> str | None:

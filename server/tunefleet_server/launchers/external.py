@@ -130,7 +130,7 @@ class _ForkedWorker(Worker):
             self._spare_handle.shutdown(socket.SHUT_RD)  # What has arrived can still be read.
 
     def output(self) -> str:
-        return self._server.log.tail.text()
+        return self._server.log.output()
 
     def memory_bytes(self) -> int | None:
         return self._server.memory_bytes()
@@ -224,7 +224,7 @@ async def _await_listening(server: InnerServer, ports: range) -> Address:
                 "of the range (TVM 0.8 spells the option --port_end)"
             )
         if server.ending:
-            raise Unavailable(_why_gone(server.ending, server.log.tail.text()))
+            raise Unavailable(_why_gone(server.ending, server.log.output()))
         listeners = await server.listeners()
         for address in listeners:
             if not (ip := ip_of(address.host)) or not ip.is_loopback:

@@ -37,6 +37,13 @@ _FAULT_SIGNALS = {
     b"Segmentation fault": signal.SIGSEGV,
 }
 
+# What the servers print in every session. It would crowd out the kernel's own words.
+_ROUTINE = re.compile(
+    r"(?:\[\d\d:\d\d:\d\d\] \S*rpc_(?:server|env)\.cc:\d+: |\d{4}-\d\d-\d\d [\d:.]+ INFO )"
+    r"(?:New session|Connection success|connected from|start serving|Load module|load_module"
+    r"|Send linked|[Ff]inish(?:ed)? serving|Child pid=|End session|Socket Connection Closed).*\n"
+)
+
 
 @dataclass(slots=True)
 class LoggedSession:
@@ -52,15 +59,19 @@ class ServerLog:
     def __init__(self) -> None:
         self.bind_failed = False
         self.session = LoggedSession()
-        self.tail = OutputTail()
+        self._tail = OutputTail()
         self._unfinished_line = b""
 
     def begin_session(self) -> None:
         self.session = LoggedSession()
-        self.tail = OutputTail()
+        self._tail = OutputTail()
+
+    def output(self) -> str:
+        """The tail of this session's output."""
+        return _ROUTINE.sub("", self._tail.text())
 
     def feed(self, data: bytes) -> None:
-        self.tail.add(data)
+        self._tail.add(data)
         lines, newline, rest = (self._unfinished_line + data).rpartition(b"\n")
         self._unfinished_line = rest[-MAX_LINE_BYTES:]
         self._read(lines + newline)
