@@ -25,22 +25,22 @@ _QUERY = _Operation("ask whether a device exists", ", in exist$ | while not *.ex
 _OPERATIONS = (
     _Operation(
         "copy to the device",
-        "::CopyToRemote | CopyFromBytes | , in copyfrom$ | , in _copyto$",
+        "::CopyToRemote | CopyFromBytes | in copyfrom$ | copyfrom(self | in _copyto$",
         "A server that dies during a copy has usually run out of memory: a stock one needs over "
         "twice the tensor's size. Try a smaller tensor. If a small one fails too, look for heap "
         "corruption in the device's log, or run `tunefleet server` there to get the cause.",
     ),
     _Operation(
         "copy from the device",
-        "::CopyFromRemote | CopyToBytes | kCopyAck | , in asnumpy$ | , in numpy$",
+        "::CopyFromRemote | CopyToBytes | kCopyAck | in asnumpy$ | , in numpy$ | numpy(self",
         "The server may have run out of memory for the copy, or an earlier GPU kernel may have "
         "failed. Read the device's log, or run `tunefleet server` there to get the cause.",
     ),
     _Operation("allocate a tensor", "::AllocDataSpace | ::Empty( | , in empty$"),
-    _Operation("load a module", ", in load_module$"),
+    _Operation("load a module", "in load_module$ | load_module(self"),
     _Operation(
         "upload a file",
-        ", in upload$",
+        ", in upload$ | upload(self",
         "Check the device's free memory and disk. If even a small file fails, the client and the "
         "runtime are probably different TVM releases.",
     ),

@@ -69,7 +69,8 @@ _SHAPES_AND_ARGUMENTS = (
         "a tensor is on the wrong device",
         """Can not pass in local device | with a different remote session
         into a different remote session | across two different remote session
-        Can not copy across different dev | .device_type has an unsatisfied constraint
+        Can not copy across different dev | device_type need to be
+        .device_type has an unsatisfied constraint
         Mismatched *.device_type on argument | related to the same remote ses""",
         "Create every tensor on a device of this session, such as `remote.cpu()`, of the type "
         "that the module was built for.",
@@ -135,7 +136,7 @@ _GPUS = (
     _rule(
         Kind.DEVICE_MISSING,
         "the runtime was built without this device API",
-        """Device API * is not enabled | runtime.module.loadbinary_cuda | loadbinary_opencl
+        """Device API * is not enabled | Loader of cuda( | Loader of opencl(
         created using cuda but | created using opencl but | created using vulkan but
         created using metal but | created using hip but | created using {cuda} but
         created using {opencl} but | created using {vulkan} but | created using {metal} but

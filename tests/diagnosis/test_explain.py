@@ -125,6 +125,18 @@ def test_a_lost_copy_points_at_memory():
     assert "run out of memory" in explain(SAMPLES["large_copy"]).hint
 
 
+@pytest.mark.parametrize(
+    "frame",
+    [
+        "tvm/runtime/ndarray.py:152: in copyfrom",
+        "File ~/tvm/runtime/ndarray.py:152, in NDArray.copyfrom(self, source_array)",
+    ],
+    ids=["pytest", "notebook"],
+)
+def test_frames_as_other_tools_print_them(frame):
+    assert explain(f"{frame}\n{LOST}").operation == "copy to the device"
+
+
 def test_the_first_of_chained_exceptions_names_the_operation():
     text = (
         f'  File "module.py", line 3, in evaluator\n{LOST}\n'

@@ -65,6 +65,7 @@ WORDINGS = {
         "Check failed: (context != nullptr) is false: No OpenCL device",
         CUDA + "no CUDA-capable device is detected",
         "Binary was created using opencl but a loader of that name is not registered.",
+        "Check failed: f != nullptr Loader of cuda(module.loadbinary_cuda) is not presented.",
         "Requested Vulkan device_id=1, but only 1 devices present",
     ],
     ("bad_module", "workload"): [

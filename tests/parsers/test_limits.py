@@ -1,6 +1,9 @@
 """Input past a limit is refused at once, by name, without the memory that it asks for."""
 
+import bz2
+import gzip
 import struct
+import tarfile
 
 import pytest
 
@@ -21,6 +24,7 @@ from tunefleet_protocol.packets import HEAD_BYTES, Code, PacketReader
 from tunefleet_protocol.report import MARKER, MAX_REPORT_CHARS, find_report
 from tunefleet_protocol.tensors import BYTE, CPU, MAX_DIMENSIONS, Tensor, decode_tensor
 from tunefleet_protocol.values import MAX_VALUES, Dialect, decode_values, encode_values
+from tunefleet_server.machines import machine_named, mismatch_in_upload
 from tunefleet_tracker.peers.stock_messages import parse_stock
 
 MIB = 1024 * 1024
@@ -119,6 +123,16 @@ def test_an_oversized_stock_request_is_refused(payload, problem):
 def test_an_oversized_report_is_no_report(text):
     with cpu_cap(1, "a report"), memory_cap(4 * MIB):
         assert find_report(text) is None
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress], ids=["gzip", "bzip2"])
+@pytest.mark.parametrize("kind", [tarfile.REGTYPE, tarfile.GNUTYPE_LONGNAME], ids=["file", "name"])
+def test_an_upload_that_unpacks_to_a_lot_is_only_glanced_at(compress, kind):
+    member = tarfile.TarInfo("weights")
+    member.type, member.size = kind, 24 * MIB
+    archive = compress(member.tobuf() + bytes(member.size + MIB))
+    with cpu_cap(1, "an upload"), memory_cap(8 * MIB):
+        assert mismatch_in_upload("a.tar", archive[:HEAD_BYTES], machine_named("x86_64")) is None
 
 
 def test_explain_reads_only_the_end_of_an_oversized_text():
