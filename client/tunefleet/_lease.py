@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
-from tunefleet_protocol import packets
 from tunefleet_protocol.caller import Caller, RemoteError, greet
 from tunefleet_protocol.errors import ProtocolError
 from tunefleet_protocol.explain import explain
@@ -103,11 +102,6 @@ class Lease:
             self.caller = await Caller.start(tcp.SocketStream(self.socket))
         self.operation = None
 
-    def say_goodbye(self) -> None:
-        """Only between requests. Tells the server that the client has not just vanished."""
-        with contextlib.suppress(OSError):
-            self.socket.send(packets.SHUTDOWN, socket.MSG_DONTWAIT)
-
     def cut(self) -> None:
         """End the connection, even if TVM or a forked child holds the socket too."""
         with contextlib.suppress(OSError, AttributeError):  # It may never have been dialled.
@@ -124,7 +118,6 @@ class Lease:
             async with asyncio.timeout(self.remaining_s):
                 yield
         except RemoteError as error:
-            self.say_goodbye()
             raise self.failure(self.read_error(str(error))) from None
         except (OSError, ProtocolError) as error:
             raise self.failure(await self.explain_break(error)) from None
@@ -154,7 +147,9 @@ class Lease:
             message = f"no answer within {OVERTIME_S:g} s of the session's {self._limit} timeout"
             hint = "The server should have ended the session. Check that it is not frozen."
             return make_report(Kind.TIMEOUT, message, blame=Blame.DEVICE, hint=hint)
-        if report := await self._report_at_tracker():
+        report = await self._report_at_tracker()
+        # When the link fails, the server believes that the client has left.
+        if report and (report.kind, report.blame) != (Kind.CANCELLED, Blame.CLIENT):
             return report
         if expired:  # `tvm_rpc` just hangs up.
             return make_report(Kind.TIMEOUT, f"the session ran past its {self._limit} timeout")

@@ -149,7 +149,6 @@ async def run_trial(lease: Lease, trial: Trial) -> tuple[tuple[float, ...], dict
             outputs[index], buffer = make_output(operand, tensor.nbytes)
             if buffer:
                 await lease.caller.read_into(tensor, buffer)
-    lease.say_goodbye()
     return tuple(times), outputs
 
 
@@ -164,12 +163,7 @@ async def require_device(lease: Lease, device: Device) -> None:
         if await lease.caller.exists(Device(DEVICE_TYPES[api]))
     ]
     message = f"this runtime has no {device}; it has {', '.join(found)}"
-    raise _declined(lease, make_report(Kind.DEVICE_MISSING, message))
-
-
-def _declined(lease: Lease, report: Report) -> SessionFailed:
-    lease.say_goodbye()
-    return lease.failure(report)
+    raise lease.failure(make_report(Kind.DEVICE_MISSING, message))
 
 
 async def _call(lease: Lease, name: str, *arguments: Value) -> Value:
@@ -178,7 +172,7 @@ async def _call(lease: Lease, name: str, *arguments: Value) -> Value:
         hint = "Build the device's runtime with USE_RPC=ON. `tunefleet doctor` checks it."
         message = f"this runtime has no {name}"
         report = make_report(Kind.RUNTIME_ERROR, message, blame=Blame.DEVICE, hint=hint)
-        raise _declined(lease, report)
+        raise lease.failure(report)
     return await lease.caller.call(function, *arguments)
 
 
@@ -198,7 +192,7 @@ async def _find_entry(lease: Lease, module: ModuleRef, trial: Trial) -> str:
             return name
     hint = "Name a function that it exports, and build it with the device's TVM release."
     message = f"{trial.file_name} has no function {names[0]!r}"
-    raise _declined(lease, make_report(Kind.BAD_MODULE, message, hint=hint))
+    raise lease.failure(make_report(Kind.BAD_MODULE, message, hint=hint))
 
 
 async def _make_evaluator(lease: Lease, module: ModuleRef, name: str, method: Method) -> Pointer:

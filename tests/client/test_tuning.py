@@ -1,0 +1,123 @@
+"""Real MetaSchedule runs, in this process: the first takes half a minute to load its intrinsics."""
+
+import runpy
+import statistics
+import sys
+import tempfile
+import threading
+
+import pytest
+import tvm
+from tvm import relax
+from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule as ms
+
+from tests.client.manual import ROOT, examples
+from tests.support import wait_until
+from tunefleet import Fleet, report_of
+from tunefleet.meta_schedule import FleetRunner
+
+pytestmark = pytest.mark.timeout(600)
+
+SCRIPT = str(ROOT / "examples/tune_matmul.py")
+TARGET = tvm.target.Target({"kind": "llvm", "num-cores": 1})
+
+
+@derived_object
+class InProcessBuilder(ms.builder.PyBuilder):
+    def build(self, inputs):
+        modules = [tvm.tirx.build(each.mod, target=each.target) for each in inputs]
+        paths = map(ms.builder.local_builder.default_export, modules)
+        return [ms.builder.BuilderResult(path, None) for path in paths]
+
+
+@pytest.fixture(autouse=True)
+def private_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
+def config(tracker, key="board"):
+    return ms.runner.RPCConfig(tracker.host, tracker.port, key, session_timeout_sec=120)
+
+
+def run(runner, *modules, shapes=()):
+    infos = [ms.arg_info.TensorInfo("float32", shape) for shape in shapes]
+    futures = runner.run([ms.runner.RunnerInput(str(path), "llvm", infos) for path in modules])
+    return [future.result() for future in futures]
+
+
+def times_in(database):
+    return [float(record.run_secs[0]) for record in database.get_all_tuning_records()]
+
+
+@pytest.mark.parametrize("flags", [[], ["--fleet-runner"]], ids=["RPCRunner", "FleetRunner"])
+def test_the_example_tunes_to_a_checked_result(fleet, tracker, monkeypatch, capsys, flags):
+    where = ["--host", tracker.host, "--port", str(tracker.port), "--key", "board"]
+    monkeypatch.setattr(sys, "argv", [SCRIPT, *where, "--size", "64", "--trials", "4", *flags])
+    runpy.run_path(SCRIPT, run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "Measured 4 of 4 trials." in printed
+    assert "its result matches NumPy" in printed
+    assert ("4 trials measured, 0 failed" in printed) == bool(flags)
+
+
+def test_no_trial_is_lost_when_one_of_two_servers_is_killed(tracker, lab, tmp_path):
+    doomed, _ = (lab.server("--name", name, tracker=tracker, key="pair") for name in "ab")
+    tracker.wait_for_free("pair", 2)
+    fleet = Fleet(tracker.address)
+    runner = FleetRunner(config(tracker, "pair"), ms.runner.EvaluatorConfig(min_repeat_ms=500))
+
+    def kill_while_busy():
+        busy = lambda: ("a", "busy") in [(d.name, d.state) for d in fleet.status().devices]  # noqa: E731
+        wait_until(busy, timeout=300)
+        doomed.kill()
+
+    killer = threading.Thread(target=kill_while_busy, daemon=True)
+    killer.start()
+    workload = runpy.run_path(SCRIPT)["matmul"](64)
+    options = {"builder": InProcessBuilder(), "strategy": "replay-trace", "cost_model": "random"}
+    database = ms.tune_tir(workload, TARGET, str(tmp_path), 6, runner=runner, **options)
+    killer.join()
+    assert [time < 1 for time in times_in(database)] == [True] * 6
+    assert runner.failures() == {}
+    assert " on a, then measured again" in runner.summary()
+
+
+def test_the_manuals_relax_example(fleet, tracker, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TVM_TRACKER_HOST", tracker.host)
+    monkeypatch.setenv("TVM_TRACKER_PORT", str(tracker.port))
+    blocks = relax.BlockBuilder()
+    x, w = (relax.Var(name, relax.TensorType((32, 32), "float32")) for name in "xw")
+    with blocks.function("main", [x, w]):
+        blocks.emit_func_output(blocks.emit(relax.op.matmul(x, w)))
+    model = relax.transform.LegalizeOps()(blocks.get())
+    names = {"model": model, "target": TARGET, "work_dir": str(tmp_path)}
+    names["builder"] = InProcessBuilder()
+    (example,) = [each for each in examples("python") if "FleetRunner" in each]
+    exec(example, names)
+    assert [time < 1 for time in times_in(names["database"])] == [True] * 4
+    assert "4 trials measured, 0 failed" in capsys.readouterr().out
+
+
+def test_times_agree_with_rpc_runner(fleet, tracker, kernel):
+    """The kernel sleeps, so that a loaded machine does not change its time."""
+    settings = (config(tracker), ms.runner.EvaluatorConfig(2, 2, min_repeat_ms=0), 0.0, 2)
+    ours, stock = (
+        [float(time) for time in run(runner(*settings), kernel("nap"), shapes=[(4,)])[0].run_secs]
+        for runner in (FleetRunner, ms.runner.RPCRunner)
+    )
+    assert len(ours) == len(stock) == 4
+    assert statistics.median(ours) == pytest.approx(statistics.median(stock), rel=0.1)
+
+
+def test_failures_are_summarised_by_kind_and_device(fleet, tracker, kernel):
+    runner = FleetRunner(config(tracker, "board@left"), max_workers=4)
+    results = run(runner, kernel("segfault"), kernel("noop"), kernel("illegal"))
+    (dynamic,) = run(runner, kernel("noop"), shapes=[(-1, 4)])
+    assert report_of(str(results[0].error_msg)).signal == "SIGSEGV"
+    assert report_of(str(dynamic.error_msg)).kind == "dynamic_shape"
+    assert runner.failures() == {("crash", "left"): 2, ("dynamic_shape", None): 1}
+    assert runner.summary().splitlines()[:2] == [
+        "1 trials measured, 3 failed",
+        "     2 crash on left",
+    ]
