@@ -36,7 +36,7 @@ class Message(BaseModel):
 class Hello(Message):
     tunefleet: int = 1
     user: Name | None = None  # `user@host`
-    token: Secret | None = None
+    token: str | None = Field(default=None, max_length=1024, repr=False)
 
 
 class Welcome(Message):
@@ -148,7 +148,7 @@ class Request(Message):
     key: Annotated[str, Field(min_length=1, max_length=2 * MAX_NAME_CHARS + 1)]
     priority: float = 1
     # Devices to pass over, unless the key has no other that is in service.
-    avoid: Annotated[tuple[Name, ...], Field(max_length=16)] = ()
+    avoid: Annotated[tuple[Name, ...], Field(max_length=16, fail_fast=True)] = ()
 
 
 class Cancel(Message):

@@ -126,7 +126,7 @@ class Report(BaseModel):
     elapsed_s: float | None = None
     peak_rss_bytes: int | None = None
     output: str | None = None
-    backtrace: list[str] | None = None
+    backtrace: list[str] | None = Field(default=None, fail_fast=True)
 
     def __str__(self) -> str:
         """A few plain lines, safe to print."""

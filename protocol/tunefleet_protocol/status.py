@@ -44,7 +44,7 @@ class Facts(_Model):
     memory_bytes: int | None = None
     tvm_version: str | None = None
     dialect: str | None = None
-    device_apis: list[str] | None = None
+    device_apis: list[str] | None = Field(default=None, fail_fast=True)
     can_link: bool | None = None
 
 

@@ -169,7 +169,8 @@ class Device:
             log.warning("%s: %s: %s", self._link.name, state, reason)
         self._link.withhold(state, reason)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._woken.wait(), backoff.next_s())
+            async with asyncio.timeout(backoff.next_s()):
+                await self._woken.wait()
         self._woken.clear()
 
     def _release(self, session: str, reason: str | None) -> None:

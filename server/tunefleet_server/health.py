@@ -54,7 +54,8 @@ async def recover(command: Sequence[str], device_name: str) -> None:
         log.error("%s: cannot run the recovery command: %s", device_name, error)
         return
     try:
-        code = await asyncio.wait_for(process.wait(), RECOVERY_TIMEOUT_S)
+        async with asyncio.timeout(RECOVERY_TIMEOUT_S):
+            code = await process.wait()
         log.info("%s: the recovery command exited with code %d", device_name, code)
     except TimeoutError:
         log.error("%s: the recovery command took over %g s", device_name, RECOVERY_TIMEOUT_S)

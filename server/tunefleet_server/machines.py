@@ -69,10 +69,9 @@ def _members(name: str, start: bytes) -> Iterator[tuple[str, bytes]]:
     # The archive is usually cut short, so an error is its normal end.
     with (
         contextlib.suppress(tarfile.TarError, EOFError, OSError, zlib.error),
-        tarfile.open(
-            fileobj=io.BytesIO(start), mode="r:gz" if start[:1] == b"\x1f" else "r:"
-        ) as tar,
+        tarfile.open(fileobj=io.BytesIO(start), mode="r|*") as tar,
     ):
         for _, member in zip(range(_MAX_MEMBERS), tar, strict=False):
-            if member.isfile() and (file := tar.extractfile(member)):
-                yield f"{member.name} in {name}", file.read(ELF_HEADER_BYTES)
+            if member.isfile() and member.size >= ELF_HEADER_BYTES:
+                # Not `extractfile`, whose read-ahead would run past the cut.
+                yield f"{member.name} in {name}", tar.fileobj.read(ELF_HEADER_BYTES)

@@ -19,8 +19,10 @@ from . import PATIENCE_S, wait_until
 TUNEFLEET = (sys.executable, "-m", "tunefleet")
 LOOPBACK = "127.0.0.1"
 
-# Below the ephemeral range, and apart for each pytest-xdist worker.
-_ports = itertools.cycle(range(10_000 + os.getpid() % 40 * 500, 10_500 + os.getpid() % 40 * 500))
+# Below the ephemeral range, and apart for each pytest-xdist worker of a run.
+_worker = os.environ.get("PYTEST_XDIST_WORKER")
+_block = (os.getppid() + int(_worker[2:]) if _worker else os.getpid()) % 40
+_ports = itertools.cycle(range(10_000 + _block * 500, 10_500 + _block * 500))
 
 
 def free_port():

@@ -107,7 +107,8 @@ class ForkClient:
         if not self._process:
             return
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._process.wait(), EXIT_TIMEOUT_S)
+            async with asyncio.timeout(EXIT_TIMEOUT_S):
+                await self._process.wait()
         if self._process.returncode != 0:  # It had no chance to clean up.
             await asyncio.to_thread(self._sweep)
         self._process = None

@@ -76,6 +76,7 @@ class Guard:
         waited_s = now - self._polling_since
         if absent is None or self._polls < _POLLS_IN_A_LOOP or waited_s < POLLING_LIMIT_S:
             return None
+        self._polled = None
         return Problem(
             Kind.DEVICE_MISSING,
             f"the client has polled {absent} for {waited_s:.0f} s, but it does not exist here",

@@ -18,6 +18,8 @@ class Problem(NamedTuple):
     hint: str | None = None
 
 
+_KNOWN_BETTER_HERE = (Kind.CRASH, Kind.TIMEOUT, Kind.CONNECTION_LOST, Kind.NO_DEVICE)
+"""Kinds that a worker's output may suggest, but that its ending tells more of."""
 _SIGNAL_MEANINGS = {
     "SIGSEGV": "it touched memory that is not its own",
     "SIGBUS": "a misaligned or unmapped access",
@@ -43,7 +45,7 @@ def judge_death(ending: Ending) -> Problem:
     else:
         death = "the worker ended without a reply"
     finding = diagnose(ending.output)
-    if finding and finding.kind not in (Kind.CRASH, Kind.CONNECTION_LOST):
+    if finding and finding.kind not in _KNOWN_BETTER_HERE:
         return Problem(finding.kind, f"{death}: {finding.line}", finding.blame, finding.hint)
     if meaning := _SIGNAL_MEANINGS.get(ending.signal or ""):
         death += f" ({meaning})"

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 import tarfile
 import tempfile
 import zlib
@@ -28,12 +29,14 @@ class SessionFiles:
 
     def __init__(self) -> None:
         self.folder = ""
+        self._loaded: set[str] = set()
         self._linker = Linker()
         self._machine = elf_machine(_header("/proc/self/exe"))
 
     def register(self) -> None:
         for name, function in {
             "tvm.rpc.server.workpath": self.path,
+            "tvm.rpc.server.upload": self.upload,
             "tvm.rpc.server.listdir": self.listdir,
             "tvm.rpc.server.load_module": self.load_module,
             "tvm.rpc.server.download_linked_module": self.linked_bytes,
@@ -55,21 +58,24 @@ class SessionFiles:
         entries = sorted(os.listdir(folder)) if os.path.exists(folder) else []
         return "".join(f"{folder}/{entry}," for entry in entries if entry != TEMP_FOLDER)
 
+    def upload(self, name: str, data: bytes | str) -> None:
+        path = Path(self.path(name))
+        path.unlink(missing_ok=True)  # Writing over a loaded library would crash the worker.
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+
     def load_module(self, name: str) -> Any:
         path = self._library(name)
-        if not path.endswith(".so"):
-            return tvm_ffi.load_module(path, keep_module_alive=False)
-        try:
-            # TVM binds lazily, so a missing symbol would kill the worker at the first call.
-            eager = ctypes.CDLL(path)
-        except OSError as error:
-            reason = str(error).replace(self.folder + os.sep, "")
-            raise RuntimeError(f"cannot load {name}: {reason}") from None
-        try:
-            return tvm_ffi.load_module(path, keep_module_alive=False)
-        finally:
-            # Or a later upload under the same name would get this code again.
-            ctypes.CDLL(None).dlclose(ctypes.c_void_p(eager._handle))
+        if path in self._loaded:  # The dynamic loader would hand out the old code by its name.
+            path = shutil.copy(path, tempfile.mkdtemp())
+        self._loaded.add(path)
+        if path.endswith(".so"):
+            try:
+                # TVM binds lazily, so a missing symbol would kill the worker at the first call.
+                ctypes.CDLL(path)
+            except OSError as error:
+                reason = str(error).replace(self.folder + os.sep, "")
+                raise RuntimeError(f"cannot load {name}: {reason}") from None
+        return tvm_ffi.load_module(path)
 
     def linked_bytes(self, name: str) -> bytes:
         if not name.endswith((".o", ".tar", ".so", ".dylib")):

@@ -1,0 +1,1 @@
+"""A fleet under random faults. `make soak` runs the long form."""

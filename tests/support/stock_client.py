@@ -1,0 +1,53 @@
+"""An unchanged TVM client, and reading reports out of its exceptions."""
+
+import json
+import re
+
+import pytest
+
+
+def connect(server, key="dev", **options):
+    from tvm import rpc
+
+    return rpc.connect(server.host, server.port, key, **options)
+
+
+def request(tracker, key="dev", **options):
+    from tvm import rpc
+
+    return rpc.connect_tracker(tracker.host, tracker.port).request(key, **options)
+
+
+def load(remote, path):
+    remote.upload(str(path))
+    return remote.load_module(path.name)
+
+
+def close(remote):
+    """End a session now, whatever still refers to it."""
+    remote.get_function("CloseRPCConnection")()
+
+
+def report_in(text):
+    """The report as a script would read it: from the last line, which is the only such line."""
+    (document,) = re.findall(r"^tunefleet-report: (.*)$", text, re.MULTILINE)
+    assert text.rstrip().endswith(document)
+    return json.loads(document)
+
+
+def failure_of(action, *arguments):
+    with pytest.raises(RuntimeError) as raised:
+        action(*arguments)
+    return report_in(str(raised.value))
+
+
+def assert_adds_one(remote, module_path, size=1024):
+    import numpy as np
+    import tvm
+
+    module = load(remote, module_path)
+    values = np.random.default_rng().random(size, dtype="float32")
+    a = tvm.runtime.tensor(values, remote.cpu())
+    b = tvm.runtime.empty((size,), "float32", remote.cpu())
+    module["main"](a, b)
+    np.testing.assert_array_equal(b.numpy(), values + 1)

@@ -1,0 +1,70 @@
+"""Flags as people type and paste them."""
+
+import pytest
+
+from tunefleet_system.access import AllowList
+from tunefleet_system.address import parse_address, tracker_address
+from tunefleet_system.flags import parse_duration, parse_networks, parse_size, read_token
+from tunefleet_system.listening import port_range
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("lab:9191", ("lab", 9191)),
+        (" 'lab:9191'\r\n", ("lab", 9191)),
+        ("http://lab:9191/api/v1/status", ("lab", 9191)),
+        ("lab", ("lab", 9190)),
+        ("10.0.0.5", ("10.0.0.5", 9190)),
+        ("[fd00::5]:9191", ("fd00::5", 9191)),
+        ("fd00::5", ("fd00::5", 9190)),
+    ],
+)
+def test_addresses(text, expected):
+    assert parse_address(text) == expected
+
+
+@pytest.mark.parametrize("text", ["", ":9190", "lab:", "lab:0", "lab:65536", "lab:port", "a b:1"])
+def test_bad_addresses(text):
+    with pytest.raises(ValueError, match=r"is not an? (address|port)"):
+        parse_address(text)
+
+
+def test_the_tracker_comes_from_tvms_variables(monkeypatch):
+    monkeypatch.setenv("TVM_TRACKER_HOST", "lab")
+    monkeypatch.setenv("TVM_TRACKER_PORT", " 9191")
+    assert tracker_address() == ("lab", 9191)
+    assert tracker_address("other:1") == tracker_address(("other", 1)) == ("other", 1)
+
+
+def test_quantities():
+    assert [parse_size(text) for text in ("512M", "512 MiB", "0.5g")] == [2**29] * 3
+    assert parse_size("2GB") == 2 * 10**9
+    assert [parse_duration(text) for text in ("90", "1.5m", " 90 S")] == [90] * 3
+    for parse in (parse_size, parse_duration):
+        for text in ("", "-1", "nan", "1,5", "5x", "9" * 400):
+            with pytest.raises(ValueError, match="is not a"):
+                parse(text)
+
+
+def test_port_ranges():
+    default = range(9090, 9199)
+    assert port_range(None, None, default) == default
+    assert port_range(9500, None, default) == range(9500, 9501)
+    assert port_range(9500, 9502, default) == range(9500, 9502)
+    with pytest.raises(ValueError, match="must be above"):
+        port_range(9500, 9500, default)
+
+
+def test_a_token_saved_by_notepad(tmp_path):
+    (tmp_path / "token").write_bytes(b"\xef\xbb\xbfsecret\r\n")
+    assert read_token(str(tmp_path / "token")) == "secret"
+
+
+def test_who_is_admitted():
+    default = AllowList()
+    for host in ("127.0.0.1", "::1", "::ffff:10.1.2.3", "100.64.0.1", "fe80::1%eth0", "fd00::1"):
+        assert default.refusal(host) is None
+    assert "--allow 203.0.113.9" in default.refusal("::ffff:203.0.113.9")
+    chosen = AllowList(parse_networks("203.0.113.7/24, 2001:db8::/32"))
+    assert chosen.refusal("203.0.113.9") is None and chosen.refusal("127.0.0.1")
