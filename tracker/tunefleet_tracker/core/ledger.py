@@ -35,6 +35,10 @@ class Ledger:
             foreign = session_id.startswith(_STOCK_PREFIX)
         elif session.outcome is Outcome.RUNNING:
             foreign = session is not device.session
+        elif session.owner != device.owner and session.queued_s is None:
+            # We did not grant it, so we have only one device's word against another's.
+            # The stored history knows the owner, and takes the word of no other.
+            return None
         else:
             foreign = session.owner != device.owner
         if foreign:

@@ -1,0 +1,50 @@
+"""What is true of the scheduler between any two calls. Too slow for production; tests use it."""
+
+from tunefleet_protocol.status import DeviceState, Outcome
+
+from .ledger import RECENT_SESSIONS
+from .pool import IN_SERVICE, Pool
+from .scheduler import Scheduler
+
+
+def check(scheduler: Scheduler) -> None:
+    pools, devices, ledger = scheduler.pools, scheduler.devices, scheduler.ledger
+    for pool in pools.values():
+        _check_devices(pool)
+        _check_waiters(pool)
+
+    pooled = [(key, device) for key, pool in pools.items() for device in pool.devices.values()]
+    assert len(pooled) == len(devices), "a device is leaked"
+    assert all(devices[d.name] is d and d.key == key for key, d in pooled), "a device is misfiled"
+    assert all(d.drain == scheduler.drains.get(name) for name, d in devices.items()), "a lost drain"
+
+    pending = sum(counts.pending for counts in scheduler.counts().values())
+    assert scheduler.waiting == pending, "a waiter is leaked"
+    assert not scheduler.strays.by_target.keys() & pools.keys(), "a known key is taken for unknown"
+
+    held = {device.session.id: device.session for device in devices.values() if device.session}
+    assert held == ledger.running, "a session is leaked"
+    assert all(session.outcome is Outcome.RUNNING for session in held.values())
+    assert all(session.outcome is not Outcome.RUNNING for session in ledger.recent.values())
+    assert len(ledger.recent) <= RECENT_SESSIONS
+
+
+def _check_devices(pool: Pool) -> None:
+    devices = pool.devices.values()
+    for device in devices:
+        assert not (device.offer and device.session), f"{device.name} is on offer while held"
+        assert device.state is device.due_state(), f"{device.name} has a stale state"
+    free = {device for device in devices if device.state is DeviceState.FREE}
+    assert set(pool.free.values()) == {device for device in free if not device.flagged}
+    assert set(pool.free_but_flagged.values()) == {device for device in free if device.flagged}
+    assert pool.in_service == {d.name for d in devices if d.state in IN_SERVICE and d.drain is None}
+
+
+def _check_waiters(pool: Pool) -> None:
+    waiters = [waiter for line in pool.lines.values() for _, waiter in line]
+    assert pool.pending == len(waiters)
+    assert all(line for pin, line in pool.lines.items() if pin), "an empty line is leaked"
+    assert pool.ranking.turns.keys() <= {waiter.priority for waiter in waiters}, "a turn is leaked"
+    for waiter in waiters:
+        assert waiter.client.waiters.get(waiter.id) is waiter, "a waiter is leaked"
+        assert not pool.device_for(waiter), "a free device stands beside a waiter for it"
