@@ -28,6 +28,10 @@ SERVICES = {
 each_daemon = pytest.mark.parametrize("daemon", SERVICES)
 
 
+def command_of(daemon):
+    return importlib.metadata.entry_points(group="tunefleet.commands")[daemon].load()
+
+
 def directives(daemon):
     return dict(re.findall(r"^(\w+)=(.*)$", SERVICES[daemon].read_text(), re.MULTILINE))
 
@@ -108,8 +112,7 @@ def test_each_service_has_a_user_of_its_own(tmp_path):
 
 @each_daemon
 def test_every_example_setting_is_a_flag_with_a_valid_value(daemon):
-    (entry,) = importlib.metadata.entry_points(group="tunefleet.commands", name=daemon)
-    command = entry.load()
+    command = command_of(daemon)
     options = {option.envvar: option for option in command.params}
     examples = variables_in(DEPLOY / f"config/{daemon}.env") | variables_in(SERVICES[daemon])
     assert examples and examples.keys() <= options.keys()
@@ -199,3 +202,13 @@ def test_logs_suit_the_journal(tmp_path, as_json):
         assert {json.loads(line)["level"] for line in lines} == {"info"}
     else:
         assert all(re.match(r"<6>[a-z]", line) for line in lines), lines
+
+
+def test_the_manual_lists_exactly_the_daemons_flags():
+    manual = (DEPLOY.parent / "docs/operations.md").read_text()
+    rows = re.findall(r"^\| (`--.*?) \|", manual, re.MULTILINE)
+    documented = set(re.findall(r"--[a-z-]+", " ".join(rows)))
+    names = {
+        name for daemon in SERVICES for each in command_of(daemon).params for name in each.opts
+    }
+    assert documented == {name for name in names if name.startswith("--")}

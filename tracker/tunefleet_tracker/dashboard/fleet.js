@@ -1,6 +1,6 @@
 // What the page knows of the fleet. No network and no DOM.
 
-import { hasFailed } from "./words.js";
+import { hasFailed, lastNewsOf } from "./words.js";
 
 export const MAX_FAILURES = 30;
 export const MAX_LANE_SESSIONS = 500;
@@ -14,7 +14,7 @@ function merged(sessions, updates, limit) {
     // A slow answer must not bring an ended session back to life.
     if (update.outcome !== "running" || !byId.get(update.id)?.ended_at) byId.set(update.id, update);
   }
-  return [...byId.values()].sort((a, b) => b.started_at - a.started_at).slice(0, limit);
+  return [...byId.values()].sort((a, b) => lastNewsOf(b) - lastNewsOf(a)).slice(0, limit);
 }
 
 /** One device's latest sessions. */

@@ -2,7 +2,7 @@
 
 import { byId, field, linkTo, setFields, setText, showRows } from "./dom.js";
 import { naturalOrder } from "./fleet.js";
-import { age, count, deviceTone, resultOf, sessionTone } from "./words.js";
+import { age, count, deviceTone, lastNewsOf, resultOf, sessionTone } from "./words.js";
 
 const MAX_QUEUE_ROWS = 10;
 
@@ -49,7 +49,7 @@ export function renderSessions(list, sessions, now, whoOf) {
     setFields(row, {
       result: resultOf(session),
       who: whoOf(session),
-      when: `${age(now - (session.ended_at ?? session.started_at))} ago`,
+      when: `${age(now - lastNewsOf(session))} ago`,
       message: session.report?.message,
     });
     field(row, "result").dataset.tone = session.outcome === "ok" ? "good" : sessionTone(session);

@@ -29,6 +29,10 @@ export const hasFailed = (session) => session.outcome === "failed" || Boolean(se
 export const sessionTone = (session) =>
   hasFailed(session) ? "bad" : (OUTCOME_TONES.get(session.outcome) ?? "idle");
 
+/** When a session ended; until then, when it failed or else started. */
+export const lastNewsOf = (session) =>
+  session.ended_at ?? session.started_at + (session.report?.elapsed_s ?? 0);
+
 export const resultOf = (session) => session.report?.kind ?? session.outcome;
 
 export const count = (number) => number.toLocaleString("en");
