@@ -127,12 +127,13 @@ def test_a_dead_inner_server_is_replaced(server, tracker, add_one_so):
 @pytest.mark.parametrize("kernel", ["noop", "segfault"])
 def test_a_frozen_inner_server_is_replaced(server, tracker, kernels, add_one_so, kernel):
     frozen = inner_server(server, tracker)
-    function = kernels(timeout=0 if kernel == "noop" else 2)[kernel]
-    frozen.send_signal(signal.SIGSTOP)
+    function = kernels()[kernel]
+    frozen.suspend()
+    wait_until(lambda: frozen.status() == psutil.STATUS_STOPPED)
     if kernel == "noop":
         function()
-    else:  # It holds the connection and logs nothing, so only the session's timeout tells.
-        assert report_of(function).kind == "timeout"
+    else:  # It holds the connection and logs nothing.
+        assert report_of(function).message == "the inner server froze"
     del function
     check_add_one(request(tracker, "native"), add_one_so)
     assert not is_alive(frozen)

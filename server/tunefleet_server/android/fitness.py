@@ -13,9 +13,9 @@ _THROTTLING = ("none", "light", "moderate", "severe", "critical", "emergency", "
 _HOLD_AT_THROTTLING = _THROTTLING.index("moderate")
 _HEALTH_OVERHEATED = 3
 # The cached section before this one can be stale.
-_LIVE_SENSORS = re.compile(r"Current temperatures from HAL:.*\n((?:[ \t]+Temperature.*\n?)*)")
+_LIVE_SENSORS = re.compile(r"Current temperatures from HAL:\r?\n((?:[ \t]+Temperature.*\n?)*)")
 # Processors, battery and skin. Other types are voltages and currents.
-_SENSOR_STATUS = re.compile(r"mType=[0-3], mName=[^\n]*?, mStatus=([0-6])\}")
+_SENSOR_STATUS = re.compile(r"mType=[0-3], mName=[^\n]{0,100}?, mStatus=([0-6])\}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,14 +30,14 @@ class Vitals:
 def parse_vitals(output: str) -> Vitals:
     def number(name: str) -> int | None:
         # The first: one vendor repeats some of them with other meanings.
-        found = re.search(rf"^[ \t]*{name}: ?(-?\d{{1,9}})\s*$", output, re.MULTILINE)
+        found = re.search(rf"^[ \t]*{name}: ?(-?\d{{1,9}})[ \t\r]*$", output, re.MULTILINE)
         return int(found[1]) if found else None
 
     sensors = _LIVE_SENSORS.search(output)
     statuses = _SENSOR_STATUS.findall(sensors[1]) if sensors else []
     overall = min(number("Thermal Status") or 0, len(_THROTTLING) - 1)
     throttling = max([0, overall, *map(int, statuses)])
-    if re.search(r"^\s*present: false", output, re.MULTILINE):  # A board on mains power.
+    if re.search(r"^[ \t]*present: false", output, re.MULTILINE):  # A board on mains power.
         return Vitals(throttling=throttling)
     level, tenths = number("level"), number("temperature")
     return Vitals(

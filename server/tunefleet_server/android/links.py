@@ -17,8 +17,8 @@ _REMEDIES = {
 }
 _STATES = "|".join([*_REMEDIES, "device", "host", "unknown"])
 # A serial can hold spaces, so it ends where a state begins.
-_ROW = re.compile(rf"(.+?)\s+({_STATES})(\s.*?)?\s+transport_id:(\d+)\s*")
-_ROW_OF_NEW_STATE = re.compile(r"(\S+)\s+(\S+)(\s.*?)?\s+transport_id:(\d+)\s*")
+_ROW = re.compile(rf"(.+?) ({_STATES})( .*)?")
+_ROW_OF_NEW_STATE = re.compile(r"(\S+) (\S+)( .*)?")
 
 
 class Link(NamedTuple):
@@ -38,5 +38,10 @@ class Link(NamedTuple):
 
 
 def parse_links(listing: str) -> list[Link]:
-    rows = (_ROW.fullmatch(row) or _ROW_OF_NEW_STATE.fullmatch(row) for row in listing.split("\n"))
-    return [Link(int(row[4]), row[1], row[2], " usb:" in (row[3] or "")) for row in rows if row]
+    links = []
+    for line in listing.split("\n"):
+        text, _, transport = " ".join(line.split()).rpartition(" transport_id:")
+        row = _ROW.fullmatch(text) or _ROW_OF_NEW_STATE.fullmatch(text)
+        if row and re.fullmatch(r"[0-9]{1,18}", transport):
+            links.append(Link(int(transport), row[1], row[2], " usb:" in (row[3] or "")))
+    return links

@@ -9,10 +9,10 @@ CRASH_SCRIPT = "logcat -b crash -d -v threadtime -t 2000"
 LOW_MEMORY_SCRIPT = "logcat -d -v threadtime -s lowmemorykiller"
 
 _LINE = re.compile(
-    r"^\S+ \S+ +(?P<pid>\d+) +\d+ [A-Z] (?P<tag>\S+?) *: ?(?P<text>.*)", re.MULTILINE
+    r"^\S+ \S+ +(?P<pid>\d{1,9}) +\d+ [A-Z] (?P<tag>\S+?) *: ?(?P<text>.*)", re.MULTILINE
 )
 _FATAL = re.compile(r"Fatal signal \d+ \(")
-_DUMP_OF = re.compile(r"pid: (\d+), (?:ppid: \d+, )?tid: ")
+_DUMP_OF = re.compile(r"pid: (\d{1,9}), (?:ppid: \d+, )?tid: ")
 _SIGNAL = re.compile(r"signal \d+ \(")
 _FRAME = re.compile(r"\s*#\d+ pc ")
 
@@ -50,5 +50,5 @@ def find_crash(log: str, pid: int) -> Crash | None:
 
 
 def find_low_memory_kill(log: str, pid: int) -> str | None:
-    kills = re.findall(rf"Kill(?:ing)? '.*' \({pid}\), uid .*", log)
+    kills = re.findall(rf"Kill(?:ing)? '[^'\n]{{0,256}}' \({pid}\), uid .*", log)
     return f"lowmemorykiller: {kills[-1].rstrip()}" if kills else None

@@ -200,6 +200,10 @@ class _LocalServer(InnerServer):
     def memory_bytes(self) -> int | None:
         return tree_memory_bytes(self._keeper.pid)
 
+    def is_frozen(self) -> bool:
+        stopped = any(_status(each) == psutil.STATUS_STOPPED for each in self._own_processes)
+        return stopped and not any(map(_is_alive, self._session_processes()))
+
     def runtime_file(self) -> Path | None:
         """The runtime that it has loaded. A 32-bit or emulated one differs from this host."""
         for process in self._own_processes:
@@ -225,13 +229,25 @@ def arch_of(binary: Path) -> str | None:
 
 
 def _signal(processes: set[psutil.Process], number: signal.Signals) -> bool:
-    """Whether any of them was still alive."""
-    alive = False
+    """Whether any of them is still alive."""
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
-            alive |= process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-    return alive
+    return any(map(_is_alive, processes))
+
+
+def _status(process: psutil.Process) -> str:
+    with contextlib.suppress(psutil.Error):
+        return process.status()
+    return psutil.STATUS_DEAD
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    """A zombie's other threads may still be running."""
+    with contextlib.suppress(psutil.Error):
+        ended = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+        return process.is_running() and not ended
+    return False
 
 
 def _remove(paths: set[Path]) -> None:

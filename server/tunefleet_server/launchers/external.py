@@ -34,6 +34,7 @@ GREETING_TIMEOUT_S = 5
 TERM_GRACE_S = 1
 LOG_LAG_S = 2
 """How long after a worker's death its server may take to log it."""
+FREEZE_POLL_S = 1
 _LISTEN_POLL_S = 0.05
 
 _PORTS = range(30_000, 32_700)  # Just below the ports that Linux gives to outgoing connections.
@@ -83,6 +84,10 @@ class InnerServer(ABC):
     def memory_bytes(self) -> int | None:
         return None
 
+    def is_frozen(self) -> bool:
+        """Whether it holds a connection open that neither it nor a worker will ever answer."""
+        return False
+
     def begin_session(self) -> None:
         self.log.begin_session()
 
@@ -98,7 +103,7 @@ class InnerServer(ABC):
         self.ending = self.ending or ending
         self._news.set()
 
-    async def wait(self, condition: Callable[[], bool], timeout_s: float | None) -> bool:
+    async def wait(self, condition: Callable[[], bool], timeout_s: float) -> bool:
         """Whether `condition` came true, or the server went, within the time."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
@@ -107,7 +112,7 @@ class InnerServer(ABC):
                     await self._news.wait()
         return condition() or self.ending is not None
 
-    async def session_over(self, timeout_s: float | None) -> bool:
+    async def session_over(self, timeout_s: float) -> bool:
         return await self.wait(lambda: self.log.session.over, timeout_s)
 
 
@@ -126,7 +131,9 @@ class _ForkedWorker(Worker):
 
     async def _end_stream_with_worker(self) -> None:
         with self._spare_handle, contextlib.suppress(OSError):
-            await self._server.session_over(None)
+            while not await self._server.session_over(FREEZE_POLL_S):
+                if self._server.is_frozen():
+                    self._server.on_gone(Ending(lost="the inner server froze"))
             self._spare_handle.shutdown(socket.SHUT_RD)  # What has arrived can still be read.
 
     def output(self) -> str:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from .local import OutputTail
 
 MAX_LINE_BYTES = 1024
-"""Of a longer line only the end is examined."""
+"""Of an unfinished line only this much of the end is kept."""
 
 # Not anchored at the start of a line: a kernel's last words may lack their newline.
 _NATIVE = rb"rpc_server\.cc:\d+: "
