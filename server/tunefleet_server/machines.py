@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from typing import NamedTuple
 
 ELF_HEADER_BYTES = 20
 _ELF_MAGIC = b"\x7fELF"
+_GZIP_MAGIC = b"\x1f\x8b"
+_MAX_GLANCE_BYTES = 1024 * 1024
 _MAX_MEMBERS = 256
 
 
@@ -67,11 +70,13 @@ def mismatch_in_upload(name: str, start: bytes, own: Machine | None) -> str | No
 
 def _members(name: str, start: bytes) -> Iterator[tuple[str, bytes]]:
     # The archive is usually cut short, so an error is its normal end.
-    with (
-        contextlib.suppress(tarfile.TarError, EOFError, OSError, zlib.error),
-        tarfile.open(fileobj=io.BytesIO(start), mode="r|*") as tar,
+    with contextlib.suppress(
+        tarfile.TarError, zlib.error, ValueError, OverflowError, RecursionError
     ):
-        for _, member in zip(range(_MAX_MEMBERS), tar, strict=False):
-            if member.isfile() and member.size >= ELF_HEADER_BYTES:
-                # Not `extractfile`, whose read-ahead would run past the cut.
-                yield f"{member.name} in {name}", tar.fileobj.read(ELF_HEADER_BYTES)
+        if start.startswith(_GZIP_MAGIC):
+            start = zlib.decompressobj(wbits=31).decompress(start, _MAX_GLANCE_BYTES)
+        with tarfile.open(fileobj=io.BytesIO(start), mode="r:") as tar:
+            for member in itertools.islice(tar, _MAX_MEMBERS):
+                if member.isfile():
+                    header = start[member.offset_data :][: min(member.size, ELF_HEADER_BYTES)]
+                    yield f"{member.name} in {name}", header

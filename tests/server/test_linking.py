@@ -17,14 +17,16 @@ SOURCES = {
     "libm.c": """#include <math.h>
         int __tvm_ffi_main() { volatile float x = 1; return fabsf(expf(x) - 2.71828f) > 1e-4; }""",
     "libc.c": """#include <stdio.h>
-        int __tvm_ffi_main() { char s[9]; volatile int n = 7; return snprintf(s, 9, "%d", n) != 1; }""",
+        int __tvm_ffi_main() { char s[9]; volatile int n = 7;
+          return snprintf(s, 9, "%d", n) != 1; }""",
     "libgcc.c": "int __tvm_ffi_main() { volatile __int128 a = 99, b = 7; return a / b != 14; }",
     "constructor.c": """static int unset = 1;
         __attribute__((constructor)) static void set() { unset = 0; }
         int __tvm_ffi_main() { return unset; }""",
     "cxx.cc": """#include <stdexcept>
         extern "C" int __tvm_ffi_main() {
-          try { throw std::runtime_error("x"); } catch (const std::exception& e) { return *e.what() != 'x'; }
+          try { throw std::runtime_error("x"); }
+          catch (const std::exception& e) { return *e.what() != 'x'; }
         }""",
 }
 
