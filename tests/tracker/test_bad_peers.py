@@ -47,6 +47,13 @@ def test_a_stranger_is_logged_by_its_first_bytes(tracker):
     tracker.wait_for_log("neither TVM RPC nor plain HTTP")
 
 
+def test_bad_http_is_logged_in_one_line_without_its_text(tracker):
+    peer = Peer(tracker, opening=b"GET / HTTP/1.1\r\nAuthorization : hunter2\r\n\r\n")
+    assert b" 400 " in peer.read(20)
+    tracker.wait_for_log("WARNING Error handling request from 127.0.0.1: BadHttpMessage")
+    assert "hunter2" not in tracker.log()
+
+
 def test_info_that_would_break_the_query_tool_is_not_listed(tracker):
     peer = Peer(tracker)
     assert peer.ask(5, {"key": "server", "addr": [None, 1], "junk": [[]]}) == 0

@@ -213,6 +213,7 @@ def test_metrics_count_each_session_once_under_bounded_labels(lab):
             ("tunefleet_queue_depth", "(other)"): 1,
             ("tunefleet_wait_seconds_count", "k"): 3,
             ("tunefleet_session_seconds_count", "k"): 2,
+            ("tunefleet_session_seconds_bucket", "3600.0", "k"): 2,
             ("tunefleet_sessions_total", "failed", "k"): 2,
             ("tunefleet_failures_total", "crash", "k"): 1,
             ("tunefleet_failures_total", "(other)", "k"): 1,

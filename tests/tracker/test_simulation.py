@@ -40,7 +40,7 @@ PLANTED_BUGS = {
         "order was not kept",
     ),
     "named requests jump the queue": (
-        *(Pool.waiter_for, "best is None or rank < best.rank", "True"),
+        *(Pool.take_waiter_for, "best is None or rank < best.rank", "True"),
         "order was not kept",
     ),
     "dead clients stay queued": (

@@ -26,9 +26,9 @@ def test_recorded_conversations_get_the_stock_trackers_replies(lab):
                 peer.close()
             peer = Peer(tracker)
             peers[turn["peer"]] = (turn["connection"], peer)
-        if turn["reply"] == "[]" and (open_keys := peer.ask(7)):
-            # The client that took this offer was not recorded.
-            tracker.ask(4, open_keys[0].rpartition(":")[0], "", 1)
+        if turn["request"] == "[7]":
+            for taken in set(peer.ask(7)) - set(json.loads(turn["reply"])):
+                tracker.ask(4, taken.rpartition(":")[0], "", 1)  # Its client was not recorded.
         peer.send(turn["request"].encode())
         reply = peer.receive_raw()
         if turn["reply"] == "0":

@@ -1,11 +1,18 @@
 """Prometheus metrics. Peers choose keys and kinds, so both are capped before they are labels."""
 
+from bisect import bisect_left
 from collections import Counter as Tally
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
 from tunefleet_protocol.report import Kind
@@ -20,10 +27,26 @@ OTHER = "(other)"
 _BUCKETS_S = (0.01, 0.05, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
 
 
+class _Times:
+    """A histogram. The library's own takes locks, which cost a tenth of a grant."""
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(_BUCKETS_S) + 1)
+        self.sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(_BUCKETS_S, seconds)] += 1
+        self.sum += seconds
+
+    def buckets(self) -> list[tuple[str, int]]:
+        bounds = [*map(str, map(float, _BUCKETS_S)), "+Inf"]
+        return list(zip(bounds, accumulate(self.counts), strict=True))
+
+
 class _KeyMetrics(NamedTuple):
     label: str
-    wait: Histogram
-    duration: Histogram
+    wait: _Times
+    duration: _Times
 
 
 class Metrics(Collector):
@@ -34,8 +57,6 @@ class Metrics(Collector):
         self._outcomes: Tally[tuple[str, str]] = Tally()
         self._failures: Tally[tuple[str, str]] = Tally()
         self.registry = CollectorRegistry()
-        self._wait = self._histogram("tunefleet_wait_seconds", "From request to grant.")
-        self._duration = self._histogram("tunefleet_session_seconds", "From grant to end.")
         self.refusals = Counter(
             "tunefleet_refusals", "Requests that were refused.", registry=self.registry
         )
@@ -56,6 +77,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
+        yield from self._histograms()
         for name, text, label, tally in (
             ("tunefleet_sessions", "Sessions that have ended.", "outcome", self._outcomes),
             ("tunefleet_failures", "Sessions that ended with a report.", "kind", self._failures),
@@ -89,12 +111,17 @@ class Metrics(Collector):
             queue.add_metric([label], depth)
         yield from (devices, use, queue)
 
-    def _histogram(self, name: str, text: str) -> Histogram:
-        return Histogram(name, text, ["key"], registry=self.registry, buckets=_BUCKETS_S)
+    def _histograms(self) -> Iterator[Metric]:
+        waits = HistogramMetricFamily("tunefleet_wait_seconds", "Request to grant.", labels=["key"])
+        runs = HistogramMetricFamily("tunefleet_session_seconds", "Grant to end.", labels=["key"])
+        for label, wait, duration in self._keys.values():
+            waits.add_metric([label], wait.buckets(), wait.sum)
+            runs.add_metric([label], duration.buckets(), duration.sum)
+        yield from (waits, runs)
 
     def _of(self, key: str) -> _KeyMetrics:
         if key not in self._keys and len(self._keys) >= MAX_KEY_LABELS:
             key = OTHER
         if key not in self._keys:
-            self._keys[key] = _KeyMetrics(key, self._wait.labels(key), self._duration.labels(key))
+            self._keys[key] = _KeyMetrics(key, _Times(), _Times())
         return self._keys[key]

@@ -42,8 +42,8 @@ class Pool:
     def file(self, device: Device) -> None:
         """Put the device where its state says."""
         name = device.name
-        self.free.pop(name, None)
-        self.free_but_flagged.pop(name, None)
+        if not self.free.pop(name, None):
+            self.free_but_flagged.pop(name, None)
         if device.state is DeviceState.FREE:
             (self.free_but_flagged if device.flagged else self.free)[name] = device
         if device.state in IN_SERVICE and device.drain is None:
@@ -92,7 +92,7 @@ class Pool:
                 return device
         return None
 
-    def waiter_for(self, device: Device) -> Waiter | None:
+    def take_waiter_for(self, device: Device) -> Waiter | None:
         best = None
         for pin in (None, device.name):
             for rank, waiter in self.lines.get(pin, ()):
@@ -100,4 +100,6 @@ class Pool:
                     if best is None or rank < best.rank:
                         best = waiter
                     break
+        if best:
+            self.dequeue(best, served=True)
         return best

@@ -225,9 +225,10 @@ class Scheduler:
     # Matching
 
     def _enqueue(self, waiter: Waiter, pool: Pool, now: float) -> None:
-        pool.enqueue(waiter)
         if device := pool.device_for(waiter):
             self._grant(waiter, device, pool, now)
+        else:
+            pool.enqueue(waiter)
 
     def _refresh(self, device: Device, now: float) -> None:
         """Act on a change to the device."""
@@ -235,7 +236,7 @@ class Scheduler:
         state = device.due_state()
         if state is DeviceState.FREE and pool.pending:
             pool.in_service.add(device.name)
-            if waiter := pool.waiter_for(device):
+            if waiter := pool.take_waiter_for(device):
                 self._grant(waiter, device, pool, now)
                 return
         in_service = len(pool.in_service)
@@ -253,12 +254,11 @@ class Scheduler:
         """With a device gone, those that a waiter avoids may be all that is left."""
         if pool.pending and len(pool.in_service) <= _MOST_AVOIDED:
             for device in list(pool.free_devices()):
-                if waiter := pool.waiter_for(device):
+                if waiter := pool.take_waiter_for(device):
                     self._grant(waiter, device, pool, now)
 
     def _grant(self, waiter: Waiter, device: Device, pool: Pool, now: float) -> None:
         assert device.offer and not device.session
-        pool.dequeue(waiter, served=True)
         del waiter.client.waiters[waiter.id]
         self.waiting -= 1
         offer, device.offer = device.offer, None

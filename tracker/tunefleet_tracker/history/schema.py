@@ -22,7 +22,9 @@ MIGRATIONS = (
         report TEXT
     );
     CREATE INDEX sessions_by_start ON sessions (started_at);
-    CREATE INDEX running_sessions ON sessions (outcome) WHERE outcome = 'running';
+    CREATE INDEX sessions_by_device ON sessions (device, started_at);
+    CREATE INDEX failed_sessions ON sessions (started_at) WHERE outcome = 'failed';
+    CREATE INDEX running_sessions ON sessions (started_at) WHERE outcome = 'running';
     CREATE TABLE memory (
         topic TEXT NOT NULL,
         name TEXT NOT NULL,

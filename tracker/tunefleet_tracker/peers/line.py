@@ -17,7 +17,6 @@ UNFINISHED_FRAME_TICKS = 30
 class Line(Connection):
     def __init__(self, hub: Hub, wire: Wire) -> None:
         super().__init__(hub, wire)
-        self.send = wire.transport.write
         self.quiet_ticks = 0
         """Since the last whole frame."""
         self._frames = FrameReader()
@@ -27,6 +26,12 @@ class Line(Connection):
 
     def handle(self, payload: bytes) -> None:
         raise NotImplementedError
+
+    def send(self, data: bytes) -> None:
+        self.wire.transport.write(data)
+        # Sending turns delayed acknowledgements back on. With them off, a stock peer's next
+        # length and body usually reach us in one read.
+        tcp.acknowledge_now(self.wire.socket)
 
     def tick(self) -> None:
         self.quiet_ticks += 1

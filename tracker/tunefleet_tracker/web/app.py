@@ -1,10 +1,12 @@
 """The aiohttp application: the API's routes, the dashboard's files, and errors as JSON."""
 
+import logging
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 from aiohttp import hdrs, web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from pydantic import BaseModel, ValidationError
 
@@ -39,9 +41,19 @@ def make_runner(hub: Hub, token: str | None) -> web.AppRunner:
     app.router.add_get("/", _dashboard_file)
     app.router.add_get("/static/{name}", _dashboard_file)
     app.on_response_prepare.append(_add_headers)
+    logging.getLogger("aiohttp.server").addFilter(partial(_is_our_fault, hub))
     return web.AppRunner(
         app, access_log=None, keepalive_timeout=IDLE_CONNECTION_S, shutdown_timeout=0.2
     )
+
+
+def _is_our_fault(hub: Hub, record: logging.LogRecord) -> bool:
+    """Bad HTTP gets one line, like any bad input. aiohttp's traceback could quote a token."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, HttpProcessingError | ConnectionError):
+        hub.warn("%s: %s", record.getMessage(), type(error).__name__)
+        return False
+    return True
 
 
 async def _answer(route: Route, request: web.Request) -> web.StreamResponse:
