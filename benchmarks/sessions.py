@@ -92,7 +92,7 @@ def kernel_rows(path, stock, ours):
     daemons += daemons[0].children()
 
     def cpu_ns():
-        return sum(int(open(f"/proc/{p.pid}/schedstat").read().split()[0]) for p in daemons)  # noqa: SIM115
+        return sum(int(open(f"/proc/{p.pid}/schedstat").read().split()[0]) for p in daemons)
 
     run = timed_kernel(path, ours, 5000)
     before, began = cpu_ns(), time.perf_counter()

@@ -1,4 +1,4 @@
-"""Real MetaSchedule tuning with default evaluator settings: the runner's rate, and the whole run."""
+"""Real MetaSchedule tuning with default evaluator settings: trial rate and total time."""
 
 import contextlib
 import io

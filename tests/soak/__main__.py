@@ -19,9 +19,8 @@ with Lab(folder) as lab:
     soak.run(flags.limit, fault_every_s=2.5)
     outcomes, usage = soak.verify()
 
-print(
-    f"{outcomes.total()} trials and {soak.faults.total()} faults in {time.monotonic() - began:.0f} s"
-)
+elapsed_s = time.monotonic() - began
+print(f"{outcomes.total()} trials and {soak.faults.total()} faults in {elapsed_s:.0f} s")
 for name, count in [*outcomes.most_common(), *sorted(soak.faults.items())]:
     print(f"{count:7} {name}")
 for name, (before, after) in usage.items():

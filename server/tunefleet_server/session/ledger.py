@@ -131,6 +131,8 @@ class Ledger:
                 return "start the session"
             case Code.GET_GLOBAL_FUNC, [str(name)]:
                 return f"look up {_short(name)}"
+            case Code.GET_GLOBAL_FUNC, _:
+                return "look up a function"
             case Code.COPY_AMONG_REMOTE, [Tensor() as source, Tensor() as target, _]:
                 return f"copy from {source.device} to {target.device}"
             case _, [Device() as device, *_] if code in _DEVICE_VERBS:

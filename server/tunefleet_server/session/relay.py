@@ -59,6 +59,7 @@ class Relay:
         self._local = True  # False in a multi-hop session.
         self._shortcuts: dict[bytes, bytes] = {}
         self._parked: Head | None = None  # A request that waits for the answer to our probe.
+        self._forwarded: Head | None = None
         self._request_body: Callable[[bytes], None] = _discard
         self._answer: bytes | None = None  # Goes out once the request has been read.
         self._split: SplitCopy | None = None
@@ -69,6 +70,10 @@ class Relay:
     @property
     def backlog_bytes(self) -> int:
         return self._requests.buffered
+
+    @property
+    def worker_is_busy(self) -> bool:
+        return self.request is not None and self.request is self._forwarded
 
     @property
     def mid_request(self) -> bool:
@@ -189,7 +194,7 @@ class Relay:
         )
 
     def _forward(self, head: Head) -> None:
-        code, problem = head.code, None
+        code, problem, self._forwarded = head.code, None, head
         if code is Code.COPY_TO_REMOTE or code is Code.COPY_FROM_REMOTE:
             copy = head.copy()
             problem = self._guard.check_copy(copy)

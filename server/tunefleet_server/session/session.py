@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tunefleet_protocol.diagnosis import backtrace_in
 from tunefleet_protocol.packets import HEAD_BYTES
@@ -86,8 +86,10 @@ class Session:
         finally:
             self._watchdog.stop()
             self._worker_wire.close()
-        calm = cause.worker_died or cause.operation == "idle"
+        calm = cause.worker_died or not self.relay.worker_is_busy
         ending = await self._worker.stop(EXIT_PATIENCE_S if calm else 0)
+        if calm and not cause.worker_died:  # How we disposed of it is no evidence.
+            ending = replace(ending, signal=None, exit_code=None)
         if problem := judge_death(ending) if cause.worker_died else cause.problem:
             self.relay.bury(exception_text(self._record(problem, cause.operation, ending)))
             self._steer()

@@ -36,9 +36,20 @@ def library_folder() -> Path:
     )
 
 
+def _has_cuda(folder: Path) -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")  # Loading the driver does not initialise it.
+    except OSError:
+        return False
+    return (folder / "libtvm_runtime_cuda.so").exists() and bool(importlib.util.find_spec("tvm"))
+
+
 def load(imports: Sequence[str]) -> None:
     folder = library_folder()
-    # The user's modules may want tvm_ffi's conversions for those libraries.
+    if _has_cuda(folder):
+        # A module built on a host without a GPU holds CUDA source, and this compiles it.
+        imports = ["tvm.support.nvcc", *imports]
+    # Imported modules may want tvm_ffi's conversions for those libraries.
     hidden = [] if imports else [name for name in _UNWANTED if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     importlib.import_module("tvm_ffi")
