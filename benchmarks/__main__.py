@@ -15,7 +15,7 @@ parts = parser.parse_args().parts or PARTS
 if unknown := set(parts) - set(PARTS):
     parser.error(f"no such part: {', '.join(unknown)}")
 
-facts = host_facts()
+facts = host_facts(cpus=None)
 print(f"{facts.cpu_count} x {facts.cpu}, {facts.os}, load {os.getloadavg()[0]:.1f}.")
 print("Medians, with quartiles in brackets.\n")
 print(HEADER)

@@ -1,12 +1,14 @@
 """One server process: its port, its devices, and stopping them in good order."""
 
 import asyncio
+import contextlib
 import hashlib
 import logging
 import secrets
 import socket
 import uuid
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any
 
 from tunefleet_protocol.extension import Announce, Hello
@@ -101,7 +103,7 @@ class Host:
             return ProxyLink(key, name, settings.proxy)
         if not settings.tracker:
             return Link(key, name, self._reception.serve_waiting)
-        machine = hardware_id or _machine_id(settings.ports.start)
+        machine = f"{_machine_id()} {hardware_id or settings.ports.start}"
         announce = Announce(
             key=key,
             name=name,
@@ -129,11 +131,14 @@ class Host:
         self._reception.admit(wire)
 
 
-def _machine_id(first_port: int) -> str:
-    """Boards flashed from one image share their host name, but not their MAC address."""
+def _machine_id() -> str:
+    """Boards flashed from one image share all of this but their MAC address."""
+    unguessable = ""
+    with contextlib.suppress(OSError):
+        unguessable = Path("/etc/machine-id").read_text()
     node = uuid.getnode()
     made_up = node & (1 << 40)
-    return f"{socket.gethostname()} {0 if made_up else node} {first_port}"
+    return f"{unguessable} {socket.gethostname()} {0 if made_up else node}"
 
 
 def run_host(settings: Settings, provide: Callable[[Host], Coroutine[Any, Any, None]]) -> None:

@@ -6,6 +6,7 @@ import itertools
 import tarfile
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 ELF_HEADER_BYTES = 20
@@ -48,6 +49,17 @@ def elf_machine(header: bytes) -> Machine | None:
         return None
     number = int.from_bytes(header[18:20], "big" if header[5] == 2 else "little")
     return Machine(_NAMES.get(number, f"ELF machine {number}"), 64 if header[4] == 2 else 32)
+
+
+def header_of(path: str | Path) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(ELF_HEADER_BYTES)
+
+
+def arch_of(binary: str | Path) -> str | None:
+    """As `uname -m` spells it. None if the file is not ELF."""
+    machine = elf_machine(header_of(binary))
+    return machine.name if machine else None
 
 
 def machine_named(arch: str | None) -> Machine | None:

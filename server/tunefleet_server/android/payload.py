@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..launchers.command import arch_of
+from ..machines import arch_of
 
 PROGRAM = "tvm_rpc"
 _ARCH_OF_ABI = {

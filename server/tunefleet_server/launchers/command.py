@@ -22,11 +22,11 @@ from tunefleet_system.address import Address
 from tunefleet_system.daemon import StartupError
 from tunefleet_system.tcp import dial
 
-from ..machines import ELF_HEADER_BYTES, elf_machine
+from ..machines import arch_of
 from ..worker.descendants import children_of
 from . import Ending, Unavailable
 from .external import ExternalLauncher, InnerServer
-from .local import OomWatch, host_facts, tree_memory_bytes
+from .local import OomWatch, host_facts, slot_environment, tree_memory_bytes
 
 KILL_DEADLINE_S = 5
 _KILL_POLL_S = 0.005
@@ -97,18 +97,14 @@ class CommandLauncher(ExternalLauncher):
         return self._latest
 
     def _environment(self, folder: Path) -> dict[str, str]:
-        ours = {"TMPDIR": str(folder), "PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": "1"}
-        if self._cpus:  # TVM would otherwise pin its threads to cores outside our share.
-            ours |= {"TVM_BIND_THREADS": "0", "TVM_NUM_THREADS": str(len(self._cpus))}
-        return dict(os.environ) | ours
+        ours = {"TMPDIR": str(folder), "PYTHONFAULTHANDLER": "1"}
+        return slot_environment(self._cpus) | ours
 
     async def facts(self) -> Facts:
         known: dict[str, object] = {"can_link": bool(shutil.which("g++"))}  # As stock servers do.
-        if self._cpus:
-            known["cpu_count"] = len(self._cpus)
         if runtime := self._latest and self._latest.runtime_file():
             known |= {"arch": arch_of(runtime), "tvm_version": _wheel_version(runtime)}
-        return host_facts().model_copy(update=known)
+        return host_facts(self._cpus).model_copy(update=known)
 
 
 class _LocalServer(InnerServer):
@@ -219,13 +215,6 @@ def _wheel_version(runtime: Path) -> str | None:
     beside = [str(folder) for folder in runtime.parents[:3]]
     wheels = importlib.metadata.distributions(name="apache-tvm", path=beside)
     return next((wheel.version for wheel in wheels), None)
-
-
-def arch_of(binary: Path) -> str | None:
-    """As `uname -m` spells it. None if the file is not ELF."""
-    with binary.open("rb") as file:
-        machine = elf_machine(file.read(ELF_HEADER_BYTES))
-    return machine.name if machine else None
 
 
 def _signal(processes: set[psutil.Process], number: signal.Signals) -> bool:

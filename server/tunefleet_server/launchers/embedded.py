@@ -157,8 +157,7 @@ class EmbeddedLauncher(Launcher):
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 version = importlib.metadata.version("apache-tvm")
         known = {"tvm_version": version, "can_link": find_compiler() is not None}
-        cpus = {"cpu_count": len(self._setup.cpus)} if self._setup.cpus else {}
-        return host_facts().model_copy(update=known | cpus)
+        return host_facts(self._setup.cpus).model_copy(update=known)
 
     async def close(self) -> None:
         if self._forks:

@@ -17,6 +17,7 @@ import psutil
 
 from ..worker.setup import MAX_MESSAGE_BYTES, Setup
 from . import Unavailable
+from .local import slot_environment
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class ForkClient:
                 *(sys.executable, "-P", "-m", "tunefleet_server.worker.fork_server"),
                 *(self._setup.encode(), str(theirs.fileno())),
                 stdin=asyncio.subprocess.DEVNULL,
-                env=self._environment(),
+                env=slot_environment(self._setup.cpus) | {_MARK: self._mark},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
@@ -69,17 +70,6 @@ class ForkClient:
             raise Unavailable(f"cannot load the TVM runtime: {reply['error']}")
         if reply["threads"] > 1 and self._setup.imports:
             log.warning("an imported module started threads; if workers hang, use --no-fork")
-
-    def _environment(self) -> dict[str, str]:
-        environment = {
-            _MARK: self._mark,
-            "LIBC_FATAL_STDERR_": "1",  # Older glibc writes its last words to the terminal.
-            "PYTHONUNBUFFERED": "1",
-        }
-        if self._setup.cpus:
-            # TVM's thread pool would pin itself to the machine's first cores, whatever the slot.
-            environment |= {"TVM_BIND_THREADS": "0", "TVM_NUM_THREADS": str(len(self._setup.cpus))}
-        return {**os.environ, **environment}
 
     def ask(self, request: Reply, fds: Sequence[int] = ()) -> asyncio.Future[Reply]:
         reply = self._next_reply()

@@ -6,6 +6,7 @@ import platform
 import re
 import signal
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 import psutil
@@ -13,28 +14,35 @@ import psutil
 from tunefleet_protocol.report import MAX_OUTPUT_CHARS
 from tunefleet_protocol.status import Facts
 
-from ..machines import ELF_HEADER_BYTES, elf_machine
+from ..machines import arch_of
 from ..worker.descendants import children_of
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _OOM_KILLS = re.compile(rb"^oom_kill (\d+)", re.MULTILINE)
 
 
-def host_facts() -> Facts:
-    with open(sys.executable, "rb") as interpreter:
-        # A 32-bit system may run on a 64-bit kernel, which is what `uname` describes.
-        machine = elf_machine(interpreter.read(ELF_HEADER_BYTES))
+def host_facts(cpus: Collection[int] | None) -> Facts:
     system = platform.system()
     with contextlib.suppress(OSError, KeyError):
         system = platform.freedesktop_os_release()["PRETTY_NAME"]
     model = re.search(r"^(?:model name|Model|Hardware)\s*: (.+)", _read("/proc/cpuinfo"), re.M)
     return Facts(
-        arch=machine.name if machine else platform.machine(),
+        # A 32-bit system may run on a 64-bit kernel, which is what `uname` describes.
+        arch=arch_of(sys.executable) or platform.machine(),
         os=system,
         cpu=model[1] if model else None,
-        cpu_count=len(os.sched_getaffinity(0)),
+        cpu_count=len(cpus or os.sched_getaffinity(0)),
         memory_bytes=psutil.virtual_memory().total,
     )
+
+
+def slot_environment(cpus: Collection[int] | None) -> dict[str, str]:
+    """For a worker that is confined to `cpus`, or to none in particular."""
+    environment = dict(os.environ, PYTHONUNBUFFERED="1")
+    environment["LIBC_FATAL_STDERR_"] = "1"  # Older glibc writes its last words to the terminal.
+    if cpus:  # TVM's thread pool would pin itself to the machine's first cores, whatever the slot.
+        environment |= {"TVM_BIND_THREADS": "0", "TVM_NUM_THREADS": str(len(cpus))}
+    return environment
 
 
 def _read(path: str) -> str:

@@ -11,17 +11,12 @@ from typing import Any
 
 import tvm_ffi
 
-from ..machines import ELF_HEADER_BYTES, elf_machine, mismatch
+from ..machines import elf_machine, header_of, mismatch
 from .linker import Linker, LinkError
 from .setup import TEMP_FOLDER
 
 MAX_ARCHIVE_MEMBERS = 10_000
 MAX_UNPACKED_BYTES = 16 * 1024**3
-
-
-def _header(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read(ELF_HEADER_BYTES)
 
 
 class SessionFiles:
@@ -31,7 +26,7 @@ class SessionFiles:
         self.folder = ""
         self._loaded: set[str] = set()
         self._linker = Linker()
-        self._machine = elf_machine(_header("/proc/self/exe"))
+        self._machine = elf_machine(header_of("/proc/self/exe"))
 
     def register(self) -> None:
         for name, function in {
@@ -100,7 +95,7 @@ class SessionFiles:
             raise RuntimeError(f"cannot load {name}: no file of that name was uploaded")
         inputs = _unpack(name, path) if path.endswith(".tar") else {name: path}
         for label, file in inputs.items():
-            if check_machine and (problem := mismatch(label, _header(file), self._machine)):
+            if check_machine and (problem := mismatch(label, header_of(file), self._machine)):
                 raise RuntimeError(problem)
         if not path.endswith((".o", ".tar")):
             return path
