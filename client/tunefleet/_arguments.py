@@ -1,6 +1,7 @@
 """A kernel's arguments as users give them: specs such as `float32[128,128]`, arrays, numbers."""
 
 import contextlib
+import functools
 import math
 import numbers
 import re
@@ -50,7 +51,7 @@ def parse_argument(value: object) -> Argument:
     if isinstance(value, str):
         text = value.strip().strip("'\"")
         if not _NUMBER.fullmatch(text):
-            return _checked(_from_spec(text))
+            return _from_spec(text)
         value = int(text) if text.lstrip("+-").isdecimal() else float(text)
     if isinstance(value, numbers.Integral):
         if not -(2**63) <= int(value) < 2**63:
@@ -61,6 +62,7 @@ def parse_argument(value: object) -> Argument:
     return _checked(_from_array(value) if hasattr(value, "__array__") else _from_buffer(value))
 
 
+@functools.lru_cache(maxsize=256)  # A batch repeats a few specs many times.
 def _from_spec(text: str) -> Operand:
     match = _SPEC.fullmatch(text)
     if not match:
@@ -73,7 +75,7 @@ def _from_spec(text: str) -> Operand:
         if not size.isdecimal():
             message = f"the dimension {size!r} of {text} has no fixed size"
             raise SessionFailed(make_report(Kind.DYNAMIC_SHAPE, message))
-    return Operand(match[1].lower(), tuple(map(int, sizes)))
+    return _checked(Operand(match[1].lower(), tuple(map(int, sizes))))
 
 
 def _from_array(value: object) -> Operand:

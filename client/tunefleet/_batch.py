@@ -15,7 +15,9 @@ from tunefleet_protocol.report import Kind, Report
 from ._broker import Broker
 from ._failure import SessionFailed
 from ._lease import Lease, Terms, WaitRanOut, acquire
-from ._trial import Measurement, Trial, run_trial
+from ._threads import in_thread
+from ._timing import run_trial
+from ._trial import Measurement, Trial
 
 MAX_OPEN_TRIALS = 512
 """Waiting, running, or finished and not yet taken. Half of the usual limit on open files."""
@@ -72,7 +74,7 @@ class Batch:
         try:
             async with asyncio.TaskGroup() as tasks:
                 # In a thread: files are read, and the user's iterator may even be compiling.
-                while trials := await asyncio.to_thread(self._read, await self._room()):
+                while trials := await in_thread(self._read, await self._room()):
                     for index, trial in trials:
                         self._unfinished += 1
                         tasks.create_task(self._finish(index, trial))

@@ -18,8 +18,8 @@ from tunefleet_system.tcp import reason_of
 from ._broker import Broker
 from ._failure import SessionFailed
 from ._lease import Lease, Terms, request_ticket
+from ._timing import GET_FUNCTION, LOAD_MODULE, RANDOM_FILL, TIME_EVALUATOR, UPLOAD, require_device
 from ._tracker import STOCK
-from ._trial import GET_FUNCTION, LOAD_MODULE, RANDOM_FILL, TIME_EVALUATOR, UPLOAD, require_device
 
 MAX_CHECKS_AT_ONCE = 64
 COPY_BYTES = 1024 * 1024 + 13

@@ -16,9 +16,11 @@ from tunefleet_protocol.explain import explain
 from tunefleet_protocol.extension import MAX_NAME_CHARS
 from tunefleet_protocol.report import Blame, Kind, Report, find_report, make_report
 from tunefleet_protocol.status import DeviceStatus, FleetStatus, Outcome, SessionRecord
+from tunefleet_protocol.values import Value
 from tunefleet_system import tcp
 
 from ._broker import Broker, Ticket
+from ._channel import Channel
 from ._failure import SessionFailed
 from ._tracker import STOCK, Tracker
 
@@ -90,17 +92,34 @@ class Lease:
 
     async def dial(self) -> None:
         self.socket = self._cleanup.enter_context(await tcp.dial(self.ticket.address))
+        self._channel = Channel(self.socket)
 
     async def greet(self) -> None:
         self._began = time.monotonic()
         async with asyncio.timeout(GREETING_S):
-            await greet(tcp.SocketStream(self.socket), self.ticket.match_key, self._terms.timeout)
+            await greet(self._channel, self.ticket.match_key, self._terms.timeout)
 
     async def start(self) -> None:
         self.operation = "start the session"
         async with self.reporting(), asyncio.timeout(STARTUP_S):
-            self.caller = await Caller.start(tcp.SocketStream(self.socket))
+            self.caller = await Caller.start(self._channel)
         self.operation = None
+
+    async def ask(self, requests: Sequence[tuple[str, bytes]]) -> list[Value]:
+        """Send packets together, each named by its operation, and return their results."""
+        self.operation = requests[0][0]
+        await self._channel.send(b"".join(packet for _, packet in requests))
+        results = []
+        for position, (self.operation, _) in enumerate(requests, start=1):
+            result = await self._channel.next_result(self.caller.dialect)
+            if isinstance(result, RemoteError):
+                # Hanging up with requests open would go on record as a client that vanished.
+                with contextlib.suppress(OSError, ProtocolError):
+                    for _ in requests[position:]:
+                        await self._channel.next_result(self.caller.dialect)
+                raise result
+            results.append(result)
+        return results
 
     def cut(self) -> None:
         """End the connection, even if TVM or a forked child holds the socket too."""

@@ -20,6 +20,7 @@ from tunefleet_protocol.report import Blame, Kind, Report, make_report
 from tunefleet_protocol.values import Dialect
 
 from ._lease import GREETING_S, Lease
+from ._threads import in_thread
 
 try:
     import tvm
@@ -33,6 +34,8 @@ VERSION: str = tvm.__version__
 DIALECT = Dialect.FFI if tuple(map(int, VERSION.split(".")[:2])) >= (0, 21) else Dialect.LEGACY
 
 _LOOPBACK = "127.0.0.1"
+_LEAVE_MODE_ALONE = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
+"""Otherwise `socket.setdefaulttimeout` makes each descriptor that we look at non-blocking."""
 
 
 def mismatch(dialect: Dialect) -> Report | None:
@@ -91,8 +94,8 @@ async def _hand_over(lease: Lease) -> "tvm.rpc.RPCSession":
         decoy.settimeout(GREETING_S)
         try:
             remote, (caller, caller_address) = await asyncio.gather(
-                asyncio.to_thread(tvm.rpc.connect, *decoy.getsockname()),
-                asyncio.to_thread(_welcome, decoy),
+                in_thread(tvm.rpc.connect, *decoy.getsockname()),
+                in_thread(_welcome, decoy),
             )
         except RuntimeError as error:
             if "maximum number of RPC session" not in str(error):
@@ -118,7 +121,7 @@ def _welcome(decoy: socket.socket) -> tuple[socket.socket, object]:
 def _descriptor_of(local: object, peer: object) -> int:
     for descriptor in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):  # Not a socket, not connected, or closed meanwhile.
-            candidate = socket.socket(fileno=descriptor)
+            candidate = socket.socket(type=_LEAVE_MODE_ALONE, fileno=descriptor)
             try:
                 if (candidate.getsockname(), candidate.getpeername()) == (local, peer):
                     return descriptor

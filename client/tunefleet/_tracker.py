@@ -1,6 +1,5 @@
 """Asking a tracker, ours or stock, what it knows."""
 
-import asyncio
 import contextlib
 import getpass
 import http.client
@@ -28,6 +27,8 @@ from tunefleet_protocol.text import one_line
 from tunefleet_system.address import Address
 from tunefleet_system.tcp import reason_of
 from tunefleet_system.tracker_line import TrackerLine
+
+from ._threads import in_thread
 
 STOCK = "stock"
 HTTP_TIMEOUT_S = 10.0
@@ -79,7 +80,7 @@ class Tracker:
     ) -> _Model:
         given = {name: value for name, value in (query or {}).items() if value is not None}
         target = _route(path) + (f"?{urlencode(given, errors='replace')}" if given else "")
-        return await asyncio.to_thread(self._exchange, model, "GET", target, None, {})
+        return await in_thread(self._exchange, model, "GET", target, None, {})
 
     async def post(self, *path: str, reason: str | None, token: str | None) -> ActionResult:
         body = ActionRequest(reason=reason).model_dump_json().encode()
@@ -87,7 +88,7 @@ class Tracker:
         if token:
             headers["Authorization"] = f"Bearer {token}"
         route = _route(path)
-        return await asyncio.to_thread(self._exchange, ActionResult, "POST", route, body, headers)
+        return await in_thread(self._exchange, ActionResult, "POST", route, body, headers)
 
     def unreachable(self, error: Exception) -> ConnectionError:
         reason = one_line(reason_of(error))

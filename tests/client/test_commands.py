@@ -82,7 +82,7 @@ def test_wrong_usage_is_exit_code_2(cli, command, words):
 
 def test_run_prints_times_and_failures(cli, add_one_so, kernel):
     text = cli("run", add_one_so, kernel("segfault"), "--key=board", *VECTORS, code=1)
-    assert re.search(r"add_one.so +[\d.]+ [um]s +(left|right)", text)
+    assert re.search(r"add_one.so +[\d.]+ [num]s +(left|right)", text)
     assert re.search(r"^crash: .*SIGSEGV", text, re.MULTILINE)
 
 

@@ -4,6 +4,8 @@ import asyncio
 import getpass
 import os
 import socket
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -145,6 +147,19 @@ async def test_cancelling_frees_everything(fleet, tracker, kernel):
     await asyncio.to_thread(wait_until, lambda: queue_of(fleet) == (2, 0))
     with pytest.raises(asyncio.CancelledError):
         await tasks
+
+
+def test_a_thread_can_outlive_the_main_one(fleet, tracker, kernel):
+    script = f"""
+import threading, tunefleet
+fleet = tunefleet.Fleet({tracker.address!r})
+def measure():
+    threading.main_thread().join()
+    print(len(fleet.measure("board", {str(kernel("noop"))!r}, repeat=7).times))
+threading.Thread(target=measure).start()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("7\n", "")
 
 
 def test_a_forked_child_can_use_its_parents_fleet(fleet, kernel):

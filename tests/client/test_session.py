@@ -42,6 +42,16 @@ def test_leaving_frees_the_device_although_references_linger(fleet, tracker, add
         assert_adds_one(again, add_one_so)
 
 
+def test_sessions_nest_even_with_a_default_socket_timeout(fleet, add_one_so):
+    socket.setdefaulttimeout(60)
+    try:
+        with fleet.session("board") as outer, fleet.session("board") as inner:
+            assert_adds_one(outer, add_one_so)
+            assert_adds_one(inner, add_one_so)
+    finally:
+        socket.setdefaulttimeout(None)
+
+
 def test_many_sessions_leak_nothing(fleet):
     def run(count):
         for number in range(count):

@@ -1,5 +1,6 @@
 """Real MetaSchedule runs, in this process: the first takes half a minute to load its intrinsics."""
 
+import logging
 import runpy
 import statistics
 import sys
@@ -36,13 +37,22 @@ def private_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
 
+@pytest.fixture(autouse=True)
+def fresh_tuning_logger():
+    """Pytest adds handlers to loggers that do not propagate, and MetaSchedule chokes on them."""
+    yield
+    logger = logging.getLogger("tvm.s_tir.meta_schedule")
+    logger.handlers.clear()
+    logger.propagate = True
+
+
 def config(tracker, key="board"):
     return ms.runner.RPCConfig(tracker.host, tracker.port, key, session_timeout_sec=120)
 
 
 def run(runner, *modules, shapes=()):
     infos = [ms.arg_info.TensorInfo("float32", shape) for shape in shapes]
-    futures = runner.run([ms.runner.RunnerInput(str(path), "llvm", infos) for path in modules])
+    futures = runner.run([ms.runner.RunnerInput(str(path), "cpu", infos) for path in modules])
     return [future.result() for future in futures]
 
 
@@ -102,10 +112,12 @@ def test_the_manuals_relax_example(fleet, tracker, tmp_path, monkeypatch, capsys
 def test_times_agree_with_rpc_runner(fleet, tracker, kernel):
     """The kernel sleeps, so that a loaded machine does not change its time."""
     settings = (config(tracker), ms.runner.EvaluatorConfig(2, 2, min_repeat_ms=0), 0.0, 2)
-    ours, stock = (
-        [float(time) for time in run(runner(*settings), kernel("nap"), shapes=[(4,)])[0].run_secs]
-        for runner in (FleetRunner, ms.runner.RPCRunner)
-    )
+    times = []
+    for runner in (FleetRunner(*settings), ms.runner.RPCRunner(*settings)):
+        (result,) = run(runner, kernel("nap"), shapes=[(4,)])
+        assert result.error_msg is None
+        times.append([float(time) for time in result.run_secs])
+    ours, stock = times
     assert len(ours) == len(stock) == 4
     assert statistics.median(ours) == pytest.approx(statistics.median(stock), rel=0.1)
 

@@ -99,6 +99,6 @@ def _print_checks(checks: list[Check]) -> None:
     screen = console()
     for check in checks:
         verdict = Text("ok    ", "green") if check.ok else Text("FAIL  ", "bold red")
-        screen.print(verdict + Text(f"{check.hop:<11}{one_line(check.detail)}"), soft_wrap=True)
+        screen.print(verdict + Text(f"{check.hop:<11}{one_line(check.detail)}"))
         if check.remedy:
-            screen.print(f"Try: {one_line(check.remedy)}", soft_wrap=True)
+            screen.print(f"Try: {one_line(check.remedy)}")

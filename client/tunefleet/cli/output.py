@@ -90,7 +90,7 @@ def coloured(word: str) -> Text:
 def duration(seconds: float) -> str:
     """Such as `41.2 us`, `1.50 s` or `2h 05m`."""
     seconds = max(seconds, 0)
-    for limit, scale, unit in ((1e-3, 1e6, "us"), (1, 1e3, "ms"), (60, 1, "s")):
+    for limit, scale, unit in ((1e-6, 1e9, "ns"), (1e-3, 1e6, "us"), (1, 1e3, "ms"), (60, 1, "s")):
         if seconds < limit * 0.9995:
             return f"{seconds * scale:#.3g}".rstrip(".") + f" {unit}"
     minutes, rest = divmod(round(seconds), 60)
@@ -112,7 +112,7 @@ def print_report(report: Report) -> None:
         _append_block(text, f"Output{cut}", lines[-OUTPUT_TAIL_LINES:])
     if report.backtrace:
         _append_block(text, "Backtrace", map(one_line, report.backtrace))
-    screen.print(text, soft_wrap=True)
+    screen.print(text)
 
 
 def _append_block(text: Text, title: str, lines: Iterable[str]) -> None:

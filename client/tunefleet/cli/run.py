@@ -109,7 +109,7 @@ def _print_results(results: list[tuple[str, Measurement | Report]]) -> None:
             modules_by_failure.setdefault(str(result), []).append(module)
             reports[str(result)] = result
     for text, modules in modules_by_failure.items():
-        console().print(f"\n{one_line(', '.join(modules))}", style="bold", soft_wrap=True)
+        console().print(f"\n{one_line(', '.join(modules))}", style="bold")
         print_report(reports[text])
 
 
