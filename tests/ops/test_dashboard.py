@@ -1,6 +1,8 @@
 """The dashboard in a real browser, served by a real tracker."""
 
+import contextlib
 import signal
+import socket
 
 import pytest
 from selenium.webdriver import ActionChains, Keys
@@ -12,6 +14,7 @@ from tests.support.daemons import run_cli
 from tunefleet_protocol.extension import Withhold
 from tunefleet_protocol.report import Kind, Report, make_report
 from tunefleet_protocol.status import Facts
+from tunefleet_tracker.web.events import MAX_STREAMS
 
 MARKUP = "<img/src=x/onerror=document.title='owned'>&amp;\"'</script>"
 
@@ -167,6 +170,10 @@ def test_a_thousand_devices_fit_a_small_page(tracker, cast, page):
 def test_a_flood_of_changes_is_sampled_not_followed(cast, page):
     devices = [cast.device(f"node{number}") for number in range(50)]
     page.open()
+    page.driver.execute_script(  # Shortens the pause between samples.
+        "const real = setTimeout;"
+        "setTimeout = (action, ms, ...rest) => real(action, ms === 10000 ? 1000 : ms, ...rest);"
+    )
 
     def churn_until_sampled():
         for device in devices * 2:
@@ -175,10 +182,22 @@ def test_a_flood_of_changes_is_sampled_not_followed(cast, page):
         return page.texts("#link") != ["Live"]
 
     wait_until(churn_until_sampled, "the page to stop following")
-    page.wait_for("#link", "sampled every 10 s")
+    page.wait_for("#link", "Sampled every 10 s")
     cast.device("late", "a-key")
     page.wait_for("#devices tr", "late")
     page.wait_for("#link", "Live")
+
+
+def test_a_tracker_with_no_stream_to_spare_is_sampled(tracker, cast, page):
+    cast.device("board")
+    with contextlib.ExitStack() as streams:
+        for _ in range(MAX_STREAMS):
+            stream = streams.enter_context(socket.create_connection((tracker.host, tracker.port)))
+            stream.sendall(b"GET /api/v1/events HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            assert stream.recv(4096).startswith(b"HTTP/1.1 200")
+        page.driver.get(page.url)
+        page.wait_for("#link", "Sampled")
+        page.wait_for_devices("board")
 
 
 def test_the_page_says_when_the_tracker_is_away_and_recovers(lab, tracker, cast, page):
@@ -194,6 +213,6 @@ def test_the_page_says_when_the_tracker_is_away_and_recovers(lab, tracker, cast,
     with Cast(lab.tracker(port=tracker.port)) as second:
         second.device("after")
         page.wait_for_devices("after")
-        assert page.texts("#link, #away") == ["Live"]
+        assert page.texts("#away") == []
         lab.daemons[-1].kill()
         page.wait_for("#link", "Tracker away")

@@ -54,7 +54,7 @@ export class DeviceTable {
     byId("no-match").hidden = total === 0 || rows.length > 0;
 
     const spanS = Number(byId("span").value);
-    setFields(byId("axis"), { start: `−${age(spanS)}`, middle: `−${age(spanS / 2)}` });
+    setFields(byId("axis"), byId("span").selectedOptions[0].dataset);
     fleet.keepLanesFor(rows.map((device) => device.name));
     const fill = (row, device) => fillRow(row, device, fleet.now);
     showRows(byId("devices"), "device-row", rows, (device) => device.name, fill);

@@ -47,7 +47,7 @@ export class Feed {
     for (;;) {
       while (document.hidden) await next(document, "visibilitychange");
       const ending = await this.#round().catch(() => "lost");
-      if (ending === "flooded") {
+      if (ending === "sample") {
         this.#setLink("sampling");
         await sleep(SAMPLE_EVERY_MS);
       } else if (ending === "lost") {
@@ -83,7 +83,7 @@ export class Feed {
     const receive = ({ type, data }) => {
       if (++recent > MAX_EVENTS_PER_CHECK) {
         stream.close();
-        end("flooded");
+        end("sample");
       } else if (early) early.push({ type, data });
       else this.#fleet.apply(type, JSON.parse(data));
     };
@@ -98,15 +98,16 @@ export class Feed {
     }, CHECK_EVERY_MS);
     let renewal;
     try {
-      const failedToOpen = await Promise.race([next(stream, "open").then(() => null), ended]);
-      if (failedToOpen) return failedToOpen;
+      await Promise.race([next(stream, "open"), ended, sleep(CHECK_ANSWER_MS)]);
+      const isStreaming = stream.readyState === EventSource.OPEN;
       const status = await get("status");
       this.#fleet.reset(status);
       for (const { type, data } of early) this.#fleet.apply(type, JSON.parse(data));
       early = null;
+      this.#loadFailures();
+      if (!isStreaming) return "sample"; // The tracker has no stream to spare, or a proxy holds it up.
       // Sampling ends only once the stream has stayed calm until a check.
       if (this.link !== "sampling") this.#setLink("live");
-      this.#loadFailures();
       const roundMs = Math.max(MIN_ROUND_MS, status.devices.length * ROUND_MS_PER_DEVICE);
       renewal = setTimeout(end, roundMs, "due");
       return await ended;

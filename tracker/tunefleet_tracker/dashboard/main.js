@@ -12,7 +12,7 @@ const DRAW_EVERY_MS = 500;
 const LINK_LABELS = {
   connecting: "Connecting",
   live: "Live",
-  sampling: `Busy fleet: sampled every ${SAMPLE_EVERY_MS / 1000} s`,
+  sampling: `Sampled every ${SAMPLE_EVERY_MS / 1000} s`,
   away: "Tracker away",
 };
 
@@ -43,7 +43,7 @@ function renderLink() {
 }
 
 function render() {
-  if (feed.link === "live" && !hasSnapshot) {
+  if (!hasSnapshot && ["live", "sampling"].includes(feed.link)) {
     hasSnapshot = true;
     followAddress(fleet);
   }
