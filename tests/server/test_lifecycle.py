@@ -112,6 +112,12 @@ def test_a_bad_greeting_blocks_nobody(server, add_one_so, greeting, logged):
             server.wait_for_log(logged)
 
 
+def test_a_silent_connection_is_dropped(server):
+    with socket.create_connection((server.host, server.port), PATIENCE_S) as silent:
+        assert silent.recv(1) == b""
+    server.wait_for_log("no greeting in 10 s")
+
+
 def test_junk_in_a_session_ends_only_that_session(server, add_one_so):
     with RawSession(server.host, server.port) as session:
         session.socket.sendall(b"\xff" * 64)
