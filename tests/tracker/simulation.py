@@ -4,6 +4,7 @@ Each link delivers its own messages in order, but links overtake one another and
 point. The referee keeps its own books from what was delivered, and judges each grant by them.
 """
 
+import math
 import random
 from collections import deque
 from functools import partial
@@ -46,7 +47,7 @@ class Referee:
         return waiter.target == device.key and welcome
 
     def worth(self, waiter, now):
-        return waiter.priority + (now - self.waiters[waiter]) / (self.policy.ageing_s or 1e300)
+        return waiter.priority + (now - self.waiters[waiter]) / (self.policy.ageing_s or math.inf)
 
     def judge(self, match, now):
         device, winner = match.device, match.waiter

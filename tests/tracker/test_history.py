@@ -84,6 +84,17 @@ def test_the_number_of_stored_sessions_is_bounded(tmp_path):
         assert [each.id for each in store.sessions(SessionQuery()).sessions] == ["s149", "s148"]
 
 
+@pytest.mark.parametrize("step_s", [86_400, -86_400])
+def test_a_step_of_the_wall_clock_leaves_a_sessions_length_alone(tmp_path, step_s):
+    session = Session("s", "", "k", "d", started=10)
+    with contextlib.closing(Store(tmp_path)) as store:
+        store.write([row_of(session, 1_000_000)], [])
+        session.ended = 13
+        store.write([row_of(session, 1_000_000 + step_s)], [])
+        record = store.session("s")
+    assert (record.started_at, record.ended_at) == (1_000_010, 1_000_013)
+
+
 def test_a_report_made_while_the_tracker_was_away_is_stored_once_and_only_from_its_owner(lab):
     tracker = lab.tracker()
     server = OurServer(tracker, "k")

@@ -48,6 +48,14 @@ def test_an_avoided_device_is_taken_only_when_no_other_is_in_service(desk):
     assert desk.grants[picky] is bad
 
 
+def test_a_reconnection_does_not_send_a_waiter_to_the_device_that_it_avoids(desk):
+    desk.device("bad")
+    desk.device("good", instance="same", free=False)
+    picky = desk.request(avoid=["bad"])
+    returned = desk.device("good", instance="same")
+    assert desk.grants[picky] is returned
+
+
 def test_a_device_whose_grants_go_unclaimed_goes_last_until_one_is_claimed(desk):
     unreachable = desk.device("unreachable")
     for _ in range(3):

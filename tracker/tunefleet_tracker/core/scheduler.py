@@ -56,12 +56,13 @@ class Scheduler:
     def add_device(self, device: Device, now: float) -> None:
         """Registers the device, and sets the name that it goes by."""
         earlier = self.devices.get(self._names.preferred(device))
-        if earlier and _is_return_of(device, earlier):
-            self.remove_device(earlier, now)
-            self._emit(Replaced(earlier))
-        if len(self.devices) >= MAX_DEVICES:
+        replaced = earlier if earlier and _is_return_of(device, earlier) else None
+        if len(self.devices) >= MAX_DEVICES and not replaced:
             raise ProtocolError(f"the tracker is at its limit of {MAX_DEVICES} devices")
         pool = self.pools.get(device.key) or self._add_pool(device.key)
+        if replaced:
+            self._unregister(replaced, now)
+            self._emit(Replaced(replaced))
         device.name = self._names.assign(device)
         device.drain = self.drains.get(device.name)
         device.since = now
@@ -77,16 +78,19 @@ class Scheduler:
             self.strays.remove(waiter)
             self._resolve(waiter)
             self._enqueue(waiter, pool, now)
+        if replaced:  # Only now, or its brief absence would send waiters to devices they avoid.
+            self._reconsider_avoided(self.pools[replaced.key], now)
 
     def remove_device(self, device: Device, now: float, *, session_goes_on: bool = False) -> None:
-        ended = None if session_goes_on else now
+        self._unregister(device, None if session_goes_on else now)
+        self._reconsider_avoided(self.pools[device.key], now)
+
+    def _unregister(self, device: Device, session_ended: float | None) -> None:
         # A tunefleet server's session outlives its link, and is reported later.
-        self._end_session(device, Outcome.UNKNOWN, ended, concluded=device.stock)
+        self._end_session(device, Outcome.UNKNOWN, session_ended, concluded=device.stock)
         del self.devices[device.name]
-        pool = self.pools[device.key]
-        pool.remove(device)
+        self.pools[device.key].remove(device)
         self.revision += 1
-        self._reconsider_avoided(pool, now)
 
     def offer(self, device: Device, offer: Offer, now: float, *, unclaimed: bool = False) -> None:
         """`unclaimed` is for a stock server, whose behaviour shows that no client came."""

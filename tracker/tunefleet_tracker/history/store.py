@@ -29,12 +29,13 @@ _COLUMNS = (
 _PLACES = f"({','.join('?' * len(_COLUMNS))})"
 _SELECT = f"SELECT {','.join(_COLUMNS)}, rowid FROM sessions"
 # A late report knows the end of a session, and the stored row knows who asked for it.
+# The end is the stored start plus the length, in case the wall clock has stepped in between.
 _ON_CONFLICT = """
     ON CONFLICT (id) DO UPDATE SET
         outcome = excluded.outcome,
         user = coalesce(excluded.user, user),
         client = coalesce(client, excluded.client),
-        ended_at = max(excluded.ended_at, started_at),
+        ended_at = started_at + (excluded.ended_at - excluded.started_at),
         kind = coalesce(excluded.kind, kind),
         report = coalesce(excluded.report, report)
     WHERE owner = excluded.owner AND outcome NOT IN ('ok', 'failed')
