@@ -10,7 +10,7 @@ checkout=$(cd "$(dirname "$0")/../.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/tunefleet-tests
 python=${PYTHON:-python3}
 # What `tunefleet server` imports.
-wheels=(apache-tvm-ffi click psutil pydantic pyelftools uvloop)
+wheels=(apache-tvm-ffi click psutil pydantic uvloop)
 
 # unpack_debian FOLDER ARCHITECTURE STATUS_FILE APT_ARGUMENTS...
 # Unpacks the packages, and those of their dependencies that STATUS_FILE does not list.

@@ -54,6 +54,9 @@ class Worker(ABC):
         are gone. Does not raise.
         """
 
+    def note_claimed(self) -> None:  # noqa: B027
+        """Its session starts now. It may have been waiting for days."""
+
     def output(self) -> str:
         """The tail of what it has printed so far."""
         return ""

@@ -152,8 +152,7 @@ class _LocalServer(InnerServer):
         self._own_processes = self._processes()
         self._own_files = set(self._folder.iterdir())
 
-    def begin_session(self) -> None:
-        super().begin_session()
+    def note_claimed(self) -> None:
         self._oom = OomWatch()
 
     async def connect(self, address: Address) -> socket.socket:

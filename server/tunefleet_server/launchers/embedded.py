@@ -6,6 +6,7 @@ import importlib.metadata
 import os
 import signal
 import socket
+from collections import deque
 
 from tunefleet_protocol.status import Facts
 from tunefleet_system.daemon import StartupError
@@ -29,7 +30,7 @@ class EmbeddedWorker(Worker):
         self._forks = forks
         self._loop = asyncio.get_running_loop()
         self._tail = OutputTail()
-        self._oom = OomWatch()
+        self._oom: OomWatch | None = None
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self.stream, stream_end = socket.socketpair()
             ours.enter_context(self.stream)
@@ -55,6 +56,9 @@ class EmbeddedWorker(Worker):
         reason = reply.get("error") or "".join(last_words) or "it died or hung"
         raise Unavailable(f"cannot start a worker: {reason}")
 
+    def note_claimed(self) -> None:
+        self._oom = OomWatch()
+
     def hang_up(self) -> None:
         """What the worker has written can still be read; after that the stream ends."""
         with contextlib.suppress(OSError):
@@ -62,6 +66,8 @@ class EmbeddedWorker(Worker):
 
     async def stop(self, patience_s: float) -> Ending:
         self.hang_up()
+        if patience_s:  # The fork server would only be waiting.
+            self._launcher.fork_spare()
         stopped = self._forks.ask({"stop": self.pid, "patience_s": patience_s})
         reply = await self._forks.answer(stopped, patience_s + STOP_TIMEOUT_S)
         self.release()
@@ -76,7 +82,9 @@ class EmbeddedWorker(Worker):
             exit_code=code if code >= 0 else None,
             peak_rss_bytes=reply["peak_rss_bytes"],
             output=self.output(),
-            killed_for_memory=code == -signal.SIGKILL and self._oom.killed(),
+            killed_for_memory=self._oom.killed()
+            if self._oom and code == -signal.SIGKILL
+            else False,
             survived=reply["survived"],
         )
 
@@ -96,7 +104,7 @@ class EmbeddedWorker(Worker):
         if not self._forks.alive:
             return None
         # Detached descendants become the fork server's children, beside the spare worker.
-        processes = children_of(self._forks.pid) - {self._launcher.spare_pid}
+        processes = children_of(self._forks.pid) - self._launcher.spare_pids()
         return sum(map(tree_memory_bytes, processes))
 
     @property
@@ -116,12 +124,18 @@ class EmbeddedLauncher(Launcher):
         self._setup = setup
         self._forks: ForkClient | None = None
         self._current: EmbeddedWorker | None = None
-        self._spare: EmbeddedWorker | None = None
+        self._spares: deque[EmbeddedWorker] = deque()
+        # Loading beside a running session would disturb its timings.
+        self._slow_to_start = bool(setup.libraries) or not setup.fork
         self._has_worked = False
 
-    @property
-    def spare_pid(self) -> int | None:
-        return self._spare.pid if self._spare else None
+    def spare_pids(self) -> set[int | None]:
+        return {spare.pid for spare in self._spares}
+
+    def fork_spare(self) -> None:
+        if self._forks and not self._slow_to_start:
+            with contextlib.suppress(OSError):  # `start` will meet the same error, and report it.
+                self._spares.append(EmbeddedWorker(self, self._forks))
 
     async def start(self) -> Worker:
         try:
@@ -139,12 +153,11 @@ class EmbeddedLauncher(Launcher):
             await self.close()
             self._forks = ForkClient(self._setup, self._on_death)
             await self._forks.start()
-        worker = self._current = self._spare or EmbeddedWorker(self, self._forks)
-        self._spare = None
-        slow = self._setup.libraries or not self._setup.fork
-        await worker.wait_until_ready(LOAD_TIMEOUT_S if slow else FORK_TIMEOUT_S)
-        if not slow:  # Loading beside a running session would disturb its timings.
-            self._spare = EmbeddedWorker(self, self._forks)
+        spares = self._spares
+        worker = self._current = spares.popleft() if spares else EmbeddedWorker(self, self._forks)
+        if not spares:
+            self.fork_spare()
+        await worker.wait_until_ready(LOAD_TIMEOUT_S if self._slow_to_start else FORK_TIMEOUT_S)
         return worker
 
     def _on_death(self, pid: int | None) -> None:
@@ -162,8 +175,9 @@ class EmbeddedLauncher(Launcher):
     async def close(self) -> None:
         if self._forks:
             await self._forks.close()
-        for worker in filter(None, (self._current, self._spare)):
+        for spare in self._spares:
+            spare.stream.close()
+        for worker in filter(None, (self._current, *self._spares)):
             worker.release()
-        if self._spare:
-            self._spare.stream.close()
-        self._forks = self._current = self._spare = None
+        self._spares.clear()
+        self._forks = self._current = None

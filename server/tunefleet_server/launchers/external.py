@@ -88,8 +88,8 @@ class InnerServer(ABC):
         """Whether it holds a connection open that neither it nor a worker will ever answer."""
         return False
 
-    def begin_session(self) -> None:
-        self.log.begin_session()
+    def note_claimed(self) -> None:  # noqa: B027
+        """A client has taken the waiting worker."""
 
     def on_output(self, data: bytes) -> None:
         self.log.feed(data)
@@ -135,6 +135,9 @@ class _ForkedWorker(Worker):
                 if self._server.is_frozen():
                     self._server.on_gone(Ending(lost="the inner server froze"))
             self._spare_handle.shutdown(socket.SHUT_RD)  # What has arrived can still be read.
+
+    def note_claimed(self) -> None:
+        self._server.note_claimed()
 
     def output(self) -> str:
         return self._server.log.output()
@@ -210,7 +213,7 @@ class ExternalLauncher(Launcher):
             self._server = None
 
     async def _open_session(self, server: InnerServer, address: Address) -> Worker:
-        server.begin_session()
+        server.log.begin_session()
         async with asyncio.timeout(GREETING_TIMEOUT_S):
             with contextlib.ExitStack() as cleanup:
                 stream = cleanup.enter_context(await server.connect(address))

@@ -78,6 +78,7 @@ class Session:
 
     async def run(self) -> Ending:
         """Returns when the worker is gone. A client that stays is answered with the report."""
+        self._worker.note_claimed()
         self._watchdog.start()
         self._worker_wire.attach(self)
         self.client.attach(self)

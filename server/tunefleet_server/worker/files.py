@@ -1,6 +1,7 @@
 """The functions that a TVM server must register: its session's files, and loading them."""
 
 import ctypes
+import gzip  # noqa: F401  # Or `tarfile` imports it anew in each worker.
 import os
 import shutil
 import tarfile

@@ -11,11 +11,8 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 
-from elftools.common.exceptions import ELFError
-from elftools.elf.elffile import ELFFile
-from elftools.elf.sections import SymbolTableSection
-
 from .compiler import find_compiler
+from .symbols import global_symbols
 
 _LIBM = "libm.so.6"  # A look-up in it also finds libc.
 _INPUT = "/dev/null"
@@ -87,17 +84,10 @@ def _undefined_symbols(inputs: Sequence[str]) -> set[str] | None:
     wanted: set[str] = set()
     defined: set[str] = set()
     for path in inputs:
-        with open(path, "rb") as file:
-            try:
-                elf = ELFFile(file)
-                table = next(elf.iter_sections("SHT_SYMTAB"), None)
-                if elf["e_type"] != "ET_REL" or not isinstance(table, SymbolTableSection):
-                    return None
-                for index in range(table["sh_info"], table.num_symbols()):  # Locals come first.
-                    symbol = table.get_symbol(index)
-                    (wanted if symbol["st_shndx"] == "SHN_UNDEF" else defined).add(symbol.name)
-            except ELFError:
-                return None
+        if (symbols := global_symbols(path)) is None:
+            return None
+        wanted |= symbols.undefined
+        defined |= symbols.defined
     if "__gnu_lto_slim" in defined:  # Not machine code yet.
         return None
     return {name for name in wanted - defined if not name.startswith(_ALWAYS_PRESENT)}
