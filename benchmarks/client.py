@@ -18,8 +18,7 @@ from tests.support.daemons import Lab
 from tests.support.kernels import build_faulty
 from tunefleet import Fleet, Measurement
 
-DEVICES = 200
-WINDOW_TRIALS = 2000
+TRIALS_PER_DEVICE = 10  # In one window.
 WINDOWS = 7
 
 
@@ -40,30 +39,33 @@ def copy_row() -> Row:
     return Row(work, "MB/s", mine, theirs, higher_is_better=True, min_gain=10)
 
 
-def utilisation_rows() -> Iterator[Row]:
+def utilisation_rows(devices: int) -> Iterator[Row]:
+    window_trials = TRIALS_PER_DEVICE * devices
     with tempfile.TemporaryDirectory() as folder, Lab(folder) as lab:
         tracker = lab.tracker()
-        command = (sys.executable, "-m", simulated_devices.__name__, tracker.address, DEVICES)
+        command = (sys.executable, "-m", simulated_devices.__name__, tracker.address, devices)
         lab.start(*command, env={"PYTHONPATH": Path(__file__).parents[1]})
-        tracker.wait_for_free(simulated_devices.KEY, DEVICES)
+        tracker.wait_for_free(simulated_devices.KEY, devices)
         module = Path(folder, "module.so")
         module.write_bytes(bytes(16_000))
-        jobs = itertools.repeat((module, ["float32[128,128]"] * 3), WINDOW_TRIALS * (WINDOWS + 2))
+        jobs = itertools.repeat((module, ["float32[128,128]"] * 3), window_trials * (WINDOWS + 2))
         results = Fleet(tracker.address).measure_many(simulated_devices.KEY, jobs)
         held, in_kernel = [], []
         for _ in range(WINDOWS + 1):
             began = time.perf_counter()
-            window = [result for _, result in itertools.islice(results, WINDOW_TRIALS)]
-            device_s = DEVICES * (time.perf_counter() - began)
+            window = [result for _, result in itertools.islice(results, window_trials)]
+            device_s = devices * (time.perf_counter() - began)
             assert all(isinstance(result, Measurement) for result in window)
             held.append(100 * sum(result.run_s for result in window) / device_s)
-            in_kernel.append(100 * WINDOW_TRIALS * simulated_devices.KERNEL_S / device_s)
+            in_kernel.append(100 * window_trials * simulated_devices.KERNEL_S / device_s)
         results.close()
     for what, shares in (("in a session", held[1:]), ("in the 200 ms kernel", in_kernel[1:])):
-        work = f"Our client: time that 200 simulated devices spend {what}"
-        yield Row(work, "%", shares, goal="95%", met=np.median(shares) >= 95)
+        work = f"Our client: time that {devices} simulated devices spend {what}"
+        goal = {"goal": "95%", "met": np.median(shares) >= 95} if devices == 200 else {}
+        yield Row(work, "%", shares, **goal)
 
 
 def run() -> Iterator[Row]:
     yield copy_row()
-    yield from utilisation_rows()
+    for devices in (50, 100, 200):
+        yield from utilisation_rows(devices)

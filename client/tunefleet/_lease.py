@@ -111,14 +111,15 @@ class Lease:
         await self._channel.send(b"".join(packet for _, packet in requests))
         results = []
         for position, (self.operation, _) in enumerate(requests, start=1):
-            result = await self._channel.next_result(self.caller.dialect)
-            if isinstance(result, RemoteError):
+            try:
+                results.append(await self.caller.next_result())
+            except RemoteError:
                 # Hanging up with requests open would go on record as a client that vanished.
                 with contextlib.suppress(OSError, ProtocolError):
                     for _ in requests[position:]:
-                        await self._channel.next_result(self.caller.dialect)
-                raise result
-            results.append(result)
+                        with contextlib.suppress(RemoteError):
+                            await self.caller.next_result()
+                raise
         return results
 
     def cut(self) -> None:

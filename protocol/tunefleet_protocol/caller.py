@@ -74,7 +74,7 @@ class Caller:
 
     async def call(self, function: Pointer, *arguments: Value) -> Value:
         await self._stream.send(packets.call(self.dialect, function.address, arguments))
-        return self._result(await _receive_reply(self._stream))
+        return await self.next_result()
 
     async def exists(self, device: Device) -> bool:
         return bool(await self.attribute(device, ATTR_EXISTS))
@@ -87,14 +87,11 @@ class Caller:
         data = expect(Pointer, await self._request(Code.ALLOC_WITH_SCOPE, tensor, None))
         return tensor._replace(data=data.address)
 
-    async def synchronise(self, device: Device) -> None:
-        await self._request(Code.STREAM_SYNC, device, Pointer(0))
-
     async def write(self, tensor: Tensor, data: bytes | memoryview) -> None:
         """Fill `tensor` from a flat buffer of bytes."""
         await self._stream.send(packets.copy_request(Code.COPY_TO_REMOTE, tensor, len(data)))
         await self._stream.send(data)
-        self._result(await _receive_reply(self._stream))
+        await self.next_result()
 
     async def read_into(self, tensor: Tensor, buffer: memoryview) -> None:
         """Fill a flat buffer of bytes from `tensor`."""
@@ -105,12 +102,13 @@ class Caller:
             raise ProtocolError("a copy was answered without its data")
         await self._stream.receive_into(buffer)
 
-    async def shut_down(self) -> None:
-        await self._stream.send(packets.SHUTDOWN)
+    async def next_result(self) -> Value:
+        """The answer to the oldest open request, for a caller that has sent several together."""
+        return self._result(await _receive_reply(self._stream))
 
     async def _request(self, code: Code, *values: Value) -> Value:
         await self._stream.send(packets.packet(self.dialect, code, *values))
-        return self._result(await _receive_reply(self._stream))
+        return await self.next_result()
 
     def _result(self, reply: Head) -> Value:
         values = reply.values(self.dialect)

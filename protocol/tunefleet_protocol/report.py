@@ -135,7 +135,7 @@ class Report(BaseModel):
         for label, text in (("During", self.operation), ("Device", where), ("Try", self.hint)):
             if text:
                 lines.append(f"{label}: {one_line(text, MAX_MESSAGE_CHARS)}")
-        return _without_marker("\n".join(lines))
+        return without_marker("\n".join(lines))
 
 
 def make_report(
@@ -166,14 +166,15 @@ def exception_text(report: Report, original: str = "") -> str:
     """What a client's exception says: the runtime's own error, if any, then the report."""
     prefix = TIMEOUT_PREFIX if report.kind == Kind.TIMEOUT else ""
     if original:
-        prefix += _without_marker(printable(original.rstrip())) + "\n"
+        prefix += without_marker(printable(original.rstrip())) + "\n"
     document = json.dumps(report.model_dump(mode="json"), separators=(",", ":"))
     # The escape keeps a marker inside a field from being taken for the start of a report.
     document = document.replace(MARKER.rstrip(), MARKER.rstrip(": ") + "\\u003a")
     return f"{prefix}{report}\n{MARKER}{document}"
 
 
-def _without_marker(text: str) -> str:
+def without_marker(text: str) -> str:
+    """So that no reader takes a part of `text` for a report."""
     return text.replace(MARKER.rstrip(), MARKER.rstrip(": ") + " (quoted):")
 
 

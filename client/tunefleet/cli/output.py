@@ -19,7 +19,7 @@ from rich.progress import (
 from rich.table import Table
 from rich.text import Text
 
-from tunefleet_protocol.report import MARKER, Report
+from tunefleet_protocol.report import Report, without_marker
 from tunefleet_protocol.text import byte_size, one_line, printable
 
 OUTPUT_TAIL_LINES = 20
@@ -118,8 +118,7 @@ def print_report(report: Report) -> None:
 def _append_block(text: Text, title: str, lines: Iterable[str]) -> None:
     text.append(f"\n{title}:")
     block = "".join(f"\n  {line}" for line in lines)
-    # A kernel can print anything, and `explain` must not take it for a report.
-    text.append(block.replace(MARKER.rstrip(), "(quoted report)"), "dim")
+    text.append(without_marker(block), "dim")
 
 
 def _evidence(report: Report) -> str:
