@@ -22,6 +22,9 @@ MANY = 10_000
 FEW = 100
 BATCH = 50
 SAMPLES = 5
+TURNS = 9
+DRAIN_S = 0.6
+"""After a turn: for the requests in flight, and for history to be written."""
 LONG_RUN_SESSIONS = 1_000_000
 LONG_RUN_LIMIT_S = 600
 
@@ -29,10 +32,10 @@ LONG_RUN_LIMIT_S = 600
 def run() -> Iterator[Row]:
     raise_open_file_limit()  # The stock tracker inherits it.
     for count, gain in ((1, 100), (64, 5)):
-        stock, ours = _both(_throughput, count)
+        stock, ours = _throughput(count)
         work = f"Tracker: grants, {count} x {count} devices and clients"
         yield Row(work, "/s", ours["rate"], stock["rate"], higher_is_better=True, min_gain=gain)
-    stock, ours = _both(_throughput, 1000)
+    stock, ours = _throughput(1000)
     yield Row("Tracker: CPU per grant, 1,000 x 1,000", "µs", ours["cpu"], stock["cpu"], min_gain=1)
     yield from _registration_rows()
     yield from _scaling_rows()
@@ -95,17 +98,24 @@ def _below(work, unit, limit, ours, stock):
     return Row(work, unit, [ours], [stock], goal=f"under {limit} {unit}", met=ours < limit)
 
 
-def _throughput(tracker, crowd, count):
-    crowd.add_devices(count)
-    traffic = crowd.enter_context(Traffic(crowd, count))
-    traffic.run(0.5)
-    samples = {"rate": [], "cpu": []}
-    for _ in range(SAMPLES):
-        spent_us = _cpu_meter(tracker)
-        grants, elapsed = traffic.run(1)
-        samples["rate"].append(grants / elapsed)
-        samples["cpu"].append(spent_us() / grants)
-    return samples
+def _throughput(count):
+    """Stock's samples and ours. They take turns, since the machine's speed drifts."""
+    with contextlib.ExitStack() as stack:
+        contenders = []
+        for start in (Lab.stock_tracker, Lab.tracker):
+            tracker, crowd = stack.enter_context(_tracker(start))
+            crowd.add_devices(count)
+            traffic = crowd.enter_context(Traffic(crowd, count))
+            traffic.run(0.5)
+            contenders.append((tracker, traffic, {"rate": [], "cpu": []}))
+        for _ in range(TURNS):
+            for tracker, traffic, samples in contenders:
+                spent_us = _cpu_meter(tracker)
+                grants, elapsed = traffic.run(1)
+                time.sleep(DRAIN_S)
+                samples["rate"].append(grants / elapsed)
+                samples["cpu"].append(spent_us() / grants)
+    return [samples for *_, samples in contenders]
 
 
 def _registration(tracker, crowd):

@@ -35,6 +35,9 @@ class Bench:
         self.relay = Relay(self, Survey(dialect, Facts(), memory or {}), None)
         assert self.exchange(packets.INIT_SERVER, None).data == packets.NEUTRAL_RETURN
 
+    def read_memory(self, address, size):
+        return None
+
     def now(self):
         return self.time
 

@@ -8,15 +8,17 @@ import signal
 import socket
 from collections import deque
 
+from tunefleet_protocol.caller import receive
 from tunefleet_protocol.status import Facts
 from tunefleet_system.daemon import StartupError
+from tunefleet_system.tcp import SocketStream
 
 from ..worker.compiler import find_compiler
 from ..worker.descendants import children_of
-from ..worker.setup import WORKER_READY, Setup
+from ..worker.setup import LANDMARK, READY, Setup
 from . import Ending, Launcher, Unavailable, Worker
 from .fork_client import LOAD_TIMEOUT_S, ForkClient
-from .local import OomWatch, OutputTail, host_facts, signal_name, tree_memory_bytes
+from .local import OomWatch, OutputTail, ProcessMemory, host_facts, signal_name, tree_memory_bytes
 
 FORK_TIMEOUT_S = 10.0
 STOP_TIMEOUT_S = 10.0
@@ -31,6 +33,8 @@ class EmbeddedWorker(Worker):
         self._loop = asyncio.get_running_loop()
         self._tail = OutputTail()
         self._oom: OomWatch | None = None
+        self._landmark = 0
+        self._memory: ProcessMemory | None = None
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self.stream, stream_end = socket.socketpair()
             ours.enter_context(self.stream)
@@ -49,7 +53,10 @@ class EmbeddedWorker(Worker):
         reply = await self._forks.answer(self._forked, FORK_TIMEOUT_S)
         with contextlib.suppress(OSError):
             async with asyncio.timeout(timeout_s):
-                if self.pid and await self._loop.sock_recv(self.stream, 1) == WORKER_READY:
+                if self.pid:
+                    (self._landmark,) = READY.unpack(
+                        await receive(SocketStream(self.stream), READY.size)
+                    )
                     return
         self.stream.close()
         last_words = self.output().strip().splitlines()[-1:]
@@ -94,11 +101,17 @@ class EmbeddedWorker(Worker):
             self._stream_copy.close()
             self._loop.remove_reader(self._output_fd)
             os.close(self._output_fd)
+            if self._memory:
+                self._memory.close()
 
     def output(self) -> str:
         if self._stream_copy.fileno() >= 0:
             self._read_output()
         return self._tail.text()
+
+    def read_memory(self, address: int, size: int) -> bytes | None:
+        self._memory = self._memory or ProcessMemory(self.pid or 0, self._landmark, LANDMARK)
+        return self._memory.read(address, size)
 
     def memory_bytes(self) -> int | None:
         if not self._forks.alive:

@@ -10,8 +10,9 @@ from typing import Protocol
 
 from tunefleet_protocol import packets
 from tunefleet_protocol.errors import ProtocolError
-from tunefleet_protocol.packets import PREFIX, Code, Head, PacketReader
+from tunefleet_protocol.packets import HEAD_BYTES, PREFIX, Code, Copy, Head, PacketReader
 from tunefleet_protocol.report import Kind, find_report
+from tunefleet_protocol.tensors import CPU
 from tunefleet_protocol.values import Dialect
 
 from ..machines import machine_named, mismatch_in_upload
@@ -27,6 +28,8 @@ class Shell(Protocol):
     def to_client(self, data: bytes) -> None: ...
 
     def to_worker(self, data: bytes) -> None: ...
+
+    def read_memory(self, address: int, size: int) -> bytes | None: ...
 
     def now(self) -> float: ...
 
@@ -198,13 +201,8 @@ class Relay:
         if code is Code.COPY_TO_REMOTE or code is Code.COPY_FROM_REMOTE:
             copy = head.copy()
             problem = self._guard.check_copy(copy)
-            # The next hop would overwrite each piece's offset.
-            if (
-                not problem
-                and self._local
-                and can_split(copy, self.ledger.allocation_of(copy.tensor))
-            ):
-                self._begin_split(SplitCopy(code, copy), head.data[copy.data_offset :])
+            # In a multi-hop session the memory is elsewhere, and offsets are overwritten.
+            if not problem and self._local and self._take_over_copy(head, copy):
                 return
         elif code is Code.ALLOC_WITH_SCOPE or code is Code.ALLOC_DATA:
             problem = self._guard.check_allocation(head, self._local)
@@ -218,6 +216,19 @@ class Relay:
         else:
             self._request_body = self._shell.to_worker
             self._shell.to_worker(head.data)
+
+    def _take_over_copy(self, head: Head, copy: Copy) -> bool:
+        """Splits a large copy, and answers a small read without waking the worker."""
+        tensor, allocation = copy.tensor, self.ledger.allocation_of(copy.tensor)
+        if can_split(copy, allocation):
+            self._begin_split(SplitCopy(head.code, copy), head.data[copy.data_offset :])
+            return True
+        small_read = head.code is Code.COPY_FROM_REMOTE and copy.nbytes <= HEAD_BYTES
+        if not (small_read and allocation and tensor.device == CPU):
+            return False
+        if data := self._shell.read_memory(tensor.data + tensor.byte_offset, copy.nbytes):
+            self._answer = packets.packet_start(Code.COPY_ACK, data)
+        return bool(data)
 
     def _begin_split(self, split: SplitCopy, data: bytes) -> None:
         def send(data: bytes) -> None:

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from . import runtime
 from .channel import Channel
-from .setup import TEMP_FOLDER, WORKER_READY, Setup
+from .setup import LANDMARK, READY, TEMP_FOLDER, Setup
 
 _LINE_BUFFERED = 1
 
@@ -29,6 +29,7 @@ class Server:
         self._files = SessionFiles()
         self._files.register()
         self._server_loop = tvm_ffi.get_global_func("rpc.ServerLoop")
+        self._landmark = ctypes.create_string_buffer(LANDMARK)
         self._libc = ctypes.CDLL(None)
         # So that what a kernel printed before it crashed is not lost in a buffer.
         stdout = ctypes.c_void_p.in_dll(self._libc, "stdout")
@@ -41,7 +42,7 @@ class Server:
             stream = socket.socket(fileno=stream_fd)
             stream.set_inheritable(False)
             channel = Channel(stream)
-            stream.sendall(WORKER_READY)
+            stream.sendall(READY.pack(ctypes.addressof(self._landmark)))
             self._server_loop(channel.send, channel.receive)
             status = 0
         except Exception as error:

@@ -1,10 +1,12 @@
 """What the server tells its fork server, once, on the command line."""
 
 import json
+import struct
 from dataclasses import asdict, dataclass, field
 
-WORKER_READY = b"R"
-"""The one byte that a worker writes before it serves."""
+LANDMARK = b"tunefleet worker"
+READY = struct.Struct("<Q")
+"""What a worker writes before it serves: the address at which it holds `LANDMARK`."""
 TEMP_FOLDER = ".tmp"
 """A worker's TMPDIR, inside its session's folder."""
 MAX_MESSAGE_BYTES = 65_536
