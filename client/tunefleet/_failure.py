@@ -1,5 +1,7 @@
 """Reports inside exceptions."""
 
+import traceback
+
 from tunefleet_protocol.explain import explain
 from tunefleet_protocol.report import Report, exception_text, find_report
 
@@ -25,8 +27,15 @@ def report_of(source: BaseException | str, /) -> Report | None:
     """
     if isinstance(source, str):
         return explain(source)
-    texts = [str(error) for error in _chain(source)]
+    texts = list(map(_text_of, _chain(source)))
     return next(filter(None, map(find_report, texts)), None) or explain("\n".join(reversed(texts)))
+
+
+def _text_of(error: BaseException) -> str:
+    """Only its frames tell a socket error of TVM's from anyone else's."""
+    if isinstance(error, ConnectionError):
+        return "".join(traceback.format_exception(error, chain=False))
+    return str(error)
 
 
 def _chain(outermost: BaseException) -> list[BaseException]:

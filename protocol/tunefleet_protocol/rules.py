@@ -408,6 +408,13 @@ _ENDINGS = (
     ),
     _rule(
         Kind.NO_DEVICE,
+        "the connection to the tracker failed",
+        ", in connect_tracker$",
+        "Try again, and check with `tunefleet status` that the tracker runs and admits this host.",
+        rank=Rank.GAVE_UP,
+    ),
+    _rule(
+        Kind.NO_DEVICE,
         "the tracker gave no usable device",
         """Cannot get remote devices from the tracker | Cannot request * retry, last_error
         Unable to establish connection to the tracker""",

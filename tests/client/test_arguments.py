@@ -2,8 +2,10 @@
 
 import array
 import pickle
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -128,6 +130,21 @@ def test_report_of_reads_texts_chains_and_groups():
     assert report_of("nothing here") is None
     opaque = RuntimeError("Check failed: (code == RPCCode::kReturn) is false: code=kShutdown")
     assert report_of(opaque).kind == "connection_lost"
+
+
+def test_report_of_knows_a_tracker_that_died_as_a_stock_client_connected():
+    from tvm import rpc
+
+    def reset(listener):
+        with listener.accept()[0] as client:
+            client.recv(1)  # Closing with bytes unread resets the connection.
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        pool.submit(reset, listener)
+        with pytest.raises(ConnectionResetError) as raised:
+            rpc.connect_tracker(*listener.getsockname())
+    assert report_of(raised.value).kind == "no_device"
+    assert report_of(ConnectionResetError(104, "Connection reset by peer")) is None
 
 
 def test_a_failure_survives_a_process_pool():

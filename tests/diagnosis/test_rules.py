@@ -123,6 +123,7 @@ WORDINGS = {
     ],
     ("device_lost", "device"): ["adb: device 'R58M' not found"],
     ("no_device", "client"): [
+        '  File "tvm/rpc/client.py", line 585, in connect_tracker',
         "Cannot request rasp after 5 retry, last_error:None",
         "URL 192.0.2.1:9090 cannot find server that matches key=client:rasp",
     ],

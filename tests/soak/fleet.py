@@ -71,7 +71,8 @@ class Soak:
     def verify(self):
         """Returns what was measured."""
         outcomes = self.outcomes()
-        assert not [detail for outcome, detail in outcomes if outcome == "WRONG"]
+        wrong = [detail for outcome, detail in outcomes if outcome == "WRONG"]
+        assert not wrong, wrong
         self._settle()
         wait_until(lambda: not self._strays(), "stray processes to end")
         work = self.lab.folder / "work"
