@@ -1,5 +1,6 @@
 """Nothing outlives its session or its server, and nothing blocks the next client."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -58,8 +59,11 @@ def test_a_crash_is_noticed_though_a_descendant_holds_the_socket(littered):
     assert is_gone(detached) and not files_of(server)
 
 
-def test_nothing_outlives_a_killed_server(littered):
+@pytest.mark.parametrize("fork_server_frozen", [False, True])
+def test_nothing_outlives_a_killed_server(littered, fork_server_frozen):
     server, *_ = littered
+    if fork_server_frozen:
+        fork_server_of(server).suspend()
     descendants = server.descendants()
     server.process.kill()
     wait_until(lambda: all(map(is_gone, descendants)) and not files_of(server))
@@ -77,7 +81,11 @@ def test_a_killed_fork_server_is_replaced(littered, add_one_so):
 
 def test_the_next_server_removes_what_a_killed_one_left(littered, lab):
     server, *_ = littered
-    fork_server_of(server).suspend()
+    descendants = server.descendants()
+    psutil.Process(server.pid).suspend()
+    for process in descendants:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
     server.kill()
     assert files_of(server)
     lab.server("--work-dir", server.work_dir)

@@ -135,7 +135,9 @@ def test_multi_hop_session(server, lab, add_one_so, faulty_so):
 
 def test_a_host_with_a_cuda_driver_can_compile_cuda_source(lab, tmp_path):
     """An empty library stands in for the driver."""
-    subprocess.run(["gcc", "-shared", "-xc", "/dev/null", "-o", tmp_path / "libcuda.so.1"], check=True)
+    subprocess.run(
+        ["gcc", "-shared", "-xc", "/dev/null", "-o", tmp_path / "libcuda.so.1"], check=True
+    )
     with_driver = connect(lab.server(env={"LD_LIBRARY_PATH": tmp_path}))
     assert with_driver.get_function("tvm_callback_cuda_compile")
 

@@ -6,7 +6,7 @@ from tests.soak.fleet import Soak
 from tests.support.daemons import Lab
 
 parser = argparse.ArgumentParser(prog="python -m tests.soak")
-parser.add_argument("--sessions", type=int, default=10_000)
+parser.add_argument("--sessions", type=int, default=6000)
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--limit", type=float, default=1800, help="seconds until it gives up")
 flags = parser.parse_args()

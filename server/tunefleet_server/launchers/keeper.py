@@ -15,7 +15,12 @@ import subprocess
 import sys
 import threading
 
-from tunefleet_server.worker.descendants import adopt_orphans, die_with_parent, kill_children
+from tunefleet_server.worker.descendants import (
+    adopt_orphans,
+    die_with_parent,
+    kill_children,
+    wake_when_parent_dies,
+)
 
 KILL_DEADLINE_S = 5
 _CANNOT_RUN = 127
@@ -47,6 +52,7 @@ def keep(command: list[str]) -> int:
 
 def main(folder: str, cpus: str, *command: str) -> int:
     adopt_orphans()
+    wake_when_parent_dies()
     if cpus:
         os.sched_setaffinity(0, map(int, cpus.split(",")))
     try:

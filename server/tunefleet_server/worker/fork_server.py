@@ -148,6 +148,7 @@ def main() -> None:
     if setup.cpus:
         os.sched_setaffinity(0, setup.cpus)
     descendants.adopt_orphans()
+    descendants.wake_when_parent_dies()
     try:
         fork_server = ForkServer(control, setup)
     except Exception as error:
