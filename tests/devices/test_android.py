@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import wait_until
+from tests.support import files_under, wait_until
 from tests.support.daemons import TUNEFLEET, run_cli
 
 from .helpers import (
@@ -146,7 +146,7 @@ def test_a_timeout_leaves_no_process_and_no_file(phone, tracker, faulty_so):
     assert report_of(lambda: module["ignore_sigterm"]()).kind == "timeout"
     assert is_alive(server)
     assert not any(map(is_alive, others))
-    assert [path for path in (phone.installed / "run").rglob("*") if path.is_file()] == []
+    assert files_under(phone.installed / "run") == []
 
 
 @pytest.mark.parametrize("event", ["unplug", "reboot", "adb restart"])

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support import wait_until
+from tests.support import files_under, wait_until
 from tests.support.daemons import run_cli
 
 from .helpers import (
@@ -113,7 +113,7 @@ def test_a_detached_process_neither_hides_a_crash_nor_outlives_the_session(serve
     detached = psutil.Process(int(wait_until(lambda: pid_file.exists() and pid_file.read_text())))
     assert report_of(module["segfault"]).signal == "SIGSEGV"
     assert not is_alive(detached)
-    assert [path for path in server.work_dir.rglob("*") if path.is_file()] == []
+    assert files_under(server.work_dir) == []
 
 
 def test_a_dead_inner_server_is_replaced(server, tracker, add_one_so):
@@ -150,7 +150,7 @@ def test_nothing_outlives_the_server(lab, tracker, tvm_rpc, faulty_so, how):
         server.process.send_signal(how)
         assert call.exception(60)
     wait_until(lambda: not any(map(is_alive, processes)), "every process to end")
-    assert list(server.work_dir.rglob("faulty.so")) == []
+    assert "faulty.so" not in files_under(server.work_dir)
 
 
 def test_slots_get_their_own_servers_and_processors(lab, tracker, tvm_rpc):

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support import PATIENCE_S, unavailable, wait_until
+from tests.support import PATIENCE_S, files_under, unavailable, wait_until
 from tests.support.daemons import LOOPBACK, free_port, run_cli
 from tests.support.raw_session import RawSession
 from tests.support.stock_client import assert_adds_one, close, connect, failure_of, load, report_in
@@ -26,7 +26,7 @@ def is_gone(process):
 
 
 def files_of(server):
-    return [path for path in server.work_dir.rglob("*") if path.is_file()]
+    return files_under(server.work_dir)
 
 
 def fork_server_of(server):
@@ -76,7 +76,7 @@ def test_a_killed_fork_server_is_replaced(littered, add_one_so):
     assert failure_of(remote.get_function, "anything")["retry_elsewhere"]
     assert_adds_one(connect(server), add_one_so)
     wait_until(lambda: is_gone(detached))
-    assert [path.name for path in files_of(server)] == [add_one_so.name]
+    assert files_of(server) == [add_one_so.name]
 
 
 def test_the_next_server_removes_what_a_killed_one_left(littered, lab):

@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from tests.support import require_tool
+from tests.support import files_under, require_tool
 from tests.support.kernels import build_add_one
 from tests.support.stock_client import assert_adds_one, failure_of, load
 from tunefleet_server.machines import Machine, mismatch_in_upload
@@ -115,7 +115,7 @@ def test_archives_cannot_write_outside(remote, server, tmp_path, member):
         tar.addfile(entry)
     report = failure_of(load, remote, tmp_path / "m.tar")
     assert report["kind"] == "bad_module" and "not a plain file" in report["message"]
-    assert not [*tmp_path.rglob("escape.o"), *server.work_dir.rglob("escape.o")]
+    assert "escape.o" not in files_under(tmp_path) + files_under(server.work_dir)
 
 
 @pytest.mark.parametrize("name", ["junk.tar", "junk.so", "junk.o"])

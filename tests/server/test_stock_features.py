@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tvm
 
+from tests.support import files_under
 from tests.support.stock_client import assert_adds_one, close, connect, failure_of, load
 from tunefleet_server.launchers.local import ProcessMemory
 from tunefleet_server.session.copies import PIECE_BYTES
@@ -64,7 +65,7 @@ def test_files_can_be_uploaded_listed_downloaded_and_removed(remote, size):
 def test_file_names_stay_inside_the_session(remote, server, tmp_path, name):
     report = failure_of(remote.upload, bytearray(b"x"), name.format(outside=tmp_path))
     assert report["kind"] == "bad_argument"
-    assert not [*tmp_path.rglob("escape"), *server.work_dir.rglob("escape")]
+    assert "escape" not in files_under(tmp_path) + files_under(server.work_dir)
 
 
 def test_shared_library(remote, add_one_so):

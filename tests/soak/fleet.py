@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support import wait_until
+from tests.support import files_under, wait_until
 from tests.support.kernels import build_add_one, build_faulty
 
 CLIENTS = 3
@@ -76,7 +76,7 @@ class Soak:
         self._settle()
         wait_until(lambda: not self._strays(), "stray processes to end")
         work = self.lab.folder / "work"
-        wait_until(lambda: not [p for p in work.rglob("*") if p.is_file()], "files to be removed")
+        wait_until(lambda: not files_under(work), "files to be removed")
 
         def descriptors_returned():
             now = self._usage()

@@ -18,6 +18,11 @@ def wait_until(condition, what="the condition", timeout=PATIENCE_S):
     return value
 
 
+def files_under(folder):
+    """The names of all files below `folder`, whose sub-folders may vanish meanwhile."""
+    return [name for _, _, names in os.walk(folder) for name in names]
+
+
 def unavailable(reason):
     """Skip for users; fail in CI, where everything should be installed."""
     if os.environ.get("CI") == "true":
