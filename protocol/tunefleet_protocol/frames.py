@@ -32,23 +32,23 @@ class FrameReader:
     def __init__(self, limit_bytes: int = MAX_FRAME_BYTES) -> None:
         self._limit_bytes = limit_bytes
         self._buffer = bytearray()
-
-    @property
-    def buffered(self) -> int:
-        return len(self._buffer)
+        self.buffered = 0
 
     def feed(self, data: bytes) -> None:
         self._buffer += data
+        self.buffered += len(data)
 
     def next(self) -> bytes | None:
         """The next whole frame's JSON text, or None."""
-        if len(self._buffer) < 4:
+        if self.buffered < 4:
             return None
         (length,) = _LENGTH.unpack_from(self._buffer)
         if not 0 < length <= self._limit_bytes:
             raise ProtocolError(f"a frame of {length} bytes; the limit is {self._limit_bytes}")
-        if len(self._buffer) < 4 + length:
+        end = 4 + length
+        if self.buffered < end:
             return None
-        payload = bytes(self._buffer[4 : 4 + length])
-        del self._buffer[: 4 + length]
+        payload = bytes(self._buffer[4:end])
+        del self._buffer[:end]
+        self.buffered -= end
         return payload

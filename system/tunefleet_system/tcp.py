@@ -48,8 +48,10 @@ def acknowledge_now(sock: Configurable) -> None:
     for our delayed acknowledgement: 40 ms, unless we send it now.
     """
     if _QUICKACK is not None:
-        with contextlib.suppress(OSError):
+        try:  # noqa: SIM105 - `suppress` would cost more than the call
             sock.setsockopt(socket.IPPROTO_TCP, _QUICKACK, 1)
+        except OSError:
+            pass
 
 
 def reason_of(error: BaseException) -> str:

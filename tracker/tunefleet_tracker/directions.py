@@ -7,12 +7,10 @@ from tunefleet_system.address import Address, ip_of
 
 from .core.model import Device
 
-_parsed = lru_cache(maxsize=16_384)(ip_of)
-
 
 @lru_cache(maxsize=16_384)
 def is_loopback(host: str) -> bool:
-    ip = _parsed(host)
+    ip = ip_of(host)
     return ip.is_loopback if ip else host.lower().rstrip(".") == "localhost"
 
 
@@ -21,10 +19,11 @@ def plain_ip(host: str) -> str:
     return host.removeprefix("::ffff:") if "." in host else host
 
 
+@lru_cache(maxsize=16_384)
 def device_host(claimed: str | None, source: str) -> str:
     """A device's own word on its address, unless that names no host."""
     host = (claimed or "").strip().strip("[]")
-    ip = _parsed(host)
+    ip = ip_of(host)
     return source if not host or (ip and ip.is_unspecified) else host
 
 

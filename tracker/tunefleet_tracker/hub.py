@@ -15,6 +15,7 @@ from .core.scheduler import Scheduler
 from .directions import Directions
 from .history.recorder import Recorder
 from .metrics import Metrics
+from .wires import Outgoing
 
 TICK_S = 1
 MAX_WATCHED_SESSIONS = 1000
@@ -60,6 +61,7 @@ class Hub:
         self.directions = directions
         self.server_token = server_token
         self.metrics = Metrics(scheduler, recorder)
+        self.outgoing = Outgoing()
         self.note = Chatter(logging.INFO)
         self.warn = Chatter(logging.WARNING)
         self.connections: set[Ticker] = set()

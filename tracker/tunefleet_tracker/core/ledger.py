@@ -8,7 +8,7 @@ from tunefleet_protocol.errors import ProtocolError
 from tunefleet_protocol.status import Outcome
 
 from .effects import Effect, SessionChanged
-from .model import Device, Session
+from .model import RUNNING, Device, Session
 
 RECENT_SESSIONS = 1000
 _STOCK_PREFIX = "stock-"
@@ -33,7 +33,7 @@ class Ledger:
         session = self.find(session_id)
         if session is None:
             foreign = session_id.startswith(_STOCK_PREFIX)
-        elif session.outcome is Outcome.RUNNING:
+        elif session.outcome is RUNNING:
             foreign = session is not device.session
         elif session.owner != device.owner and session.queued_s is None:
             # We did not grant it, so we have only one device's word against another's.
@@ -46,7 +46,7 @@ class Ledger:
         return session
 
     def run(self, session: Session) -> None:
-        session.outcome, session.ended = Outcome.RUNNING, None
+        session.outcome, session.ended = RUNNING, None
         self.recent.pop(session.id, None)
         self.running[session.id] = session
         self._emit(SessionChanged(session))

@@ -9,6 +9,10 @@ from tunefleet_protocol.status import DeviceState, Facts, Outcome
 UNCLAIMED_TO_FLAG = 3
 """How many grants in a row must go unclaimed before a device goes last."""
 
+# Python 3.11 takes as long to find an enum's member as to make three calls.
+FREE, BUSY, RESERVED = DeviceState.FREE, DeviceState.BUSY, DeviceState.RESERVED
+RUNNING, UNKNOWN = Outcome.RUNNING, Outcome.UNKNOWN
+
 
 @dataclass(frozen=True, slots=True)
 class Policy:
@@ -18,7 +22,8 @@ class Policy:
     fair_share: bool = False
 
 
-class Offer(NamedTuple):
+@dataclass(slots=True)
+class Offer:
     match_key: str
     session: str | None = None  # None: a stock server's, whose session the tracker names.
 
@@ -34,7 +39,7 @@ class Session:
     client: str | None = None
     priority: float | None = None
     queued_s: float | None = None
-    outcome: Outcome = Outcome.RUNNING
+    outcome: Outcome = RUNNING
     ended: float | None = None
     report: Report | None = None
     claimed: bool = False
@@ -83,10 +88,10 @@ class Device:
         if self.silent:
             return DeviceState.UNRESPONSIVE
         if self.session:
-            return DeviceState.BUSY if self.session.claimed else DeviceState.RESERVED
+            return BUSY if self.session.claimed else RESERVED
         if self.drain is not None:
             return DeviceState.DRAINED
-        return DeviceState.FREE if self.offer else self.withheld[0]
+        return FREE if self.offer else self.withheld[0]
 
     @property
     def reason(self) -> str | None:

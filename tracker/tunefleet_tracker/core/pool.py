@@ -8,12 +8,10 @@ from sortedcontainers import SortedList
 
 from tunefleet_protocol.status import DeviceState
 
-from .model import Counts, Device, Policy, Rank, Waiter
+from .model import BUSY, FREE, RESERVED, Counts, Device, Policy, Rank, Waiter
 from .ranking import Ranking
 
-IN_SERVICE = frozenset(
-    (DeviceState.FREE, DeviceState.RESERVED, DeviceState.BUSY, DeviceState.PREPARING)
-)
+IN_SERVICE = frozenset((FREE, RESERVED, BUSY, DeviceState.PREPARING))
 
 
 class Pool:
@@ -44,7 +42,7 @@ class Pool:
         name = device.name
         if not self.free.pop(name, None):
             self.free_but_flagged.pop(name, None)
-        if device.state is DeviceState.FREE:
+        if device.state is FREE:
             (self.free_but_flagged if device.flagged else self.free)[name] = device
         if device.state in IN_SERVICE and device.drain is None:
             self.in_service.add(name)

@@ -13,7 +13,7 @@ from tunefleet_protocol.status import DeviceState, Facts, Outcome
 
 from .effects import Effect, Matched, Memory, Refused, Remember, Replaced, Topic
 from .ledger import Ledger
-from .model import Client, Counts, Device, Offer, Policy, Session, Waiter
+from .model import FREE, UNKNOWN, Client, Counts, Device, Offer, Policy, Session, Waiter
 from .names import Names
 from .pool import Pool
 from .strays import MAX_UNKNOWN_KEYS, Strays, explain
@@ -87,7 +87,7 @@ class Scheduler:
 
     def _unregister(self, device: Device, session_ended: float | None) -> None:
         # A tunefleet server's session outlives its link, and is reported later.
-        self._end_session(device, Outcome.UNKNOWN, session_ended, concluded=device.stock)
+        self._end_session(device, UNKNOWN, session_ended, concluded=device.stock)
         del self.devices[device.name]
         self.pools[device.key].remove(device)
         self.revision += 1
@@ -102,7 +102,7 @@ class Scheduler:
                 self._end_session(device, Outcome.UNCLAIMED, now, concluded=True)
             else:
                 device.unclaimed = 0
-                self._end_session(device, Outcome.UNKNOWN, now, concluded=device.stock)
+                self._end_session(device, UNKNOWN, now, concluded=device.stock)
         device.offer = offer
         device.withheld = _BETWEEN_SESSIONS
         self._refresh(device, now)
@@ -155,7 +155,7 @@ class Scheduler:
             ended = max(started + update.duration_s, session.started)
             self.ledger.end(session, outcome, ended, concluded=True)
         elif device.offer or device.session:  # The device has moved on.
-            self.ledger.end(session, Outcome.UNKNOWN, session.ended, concluded=False)
+            self.ledger.end(session, UNKNOWN, session.ended, concluded=False)
         else:
             device.session = session
             self.ledger.run(session)
@@ -238,7 +238,7 @@ class Scheduler:
         """Act on a change to the device."""
         pool = self.pools[device.key]
         state = device.due_state()
-        if state is DeviceState.FREE and pool.pending:
+        if state is FREE and pool.pending:
             pool.in_service.add(device.name)
             if waiter := pool.take_waiter_for(device):
                 self._grant(waiter, device, pool, now)

@@ -1,8 +1,8 @@
 """Reads and writes the database. Every call blocks, so the recorder makes them on its thread."""
 
+import math
 import sqlite3
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +20,10 @@ MAX_STORED_SESSIONS = 2_000_000
 _PRUNED_AT_ONCE = 20_000
 # One statement for many rows, because each statement contends with the event loop for the GIL.
 _ROWS_PER_STATEMENT = 64
+# SQLite stores NaN as NULL. Binding None takes Python several times as long.
+_NULL = math.nan
+_CACHE_KIB = 8192
+"""Holds the pages that one batch touches: about one for each device."""
 
 Row = tuple[Any, ...]
 _COLUMNS = (
@@ -100,6 +104,8 @@ class Store:
         try:
             migrate(self._database)
             self._database.execute("PRAGMA journal_mode = WAL")
+            self._database.execute("PRAGMA temp_store = MEMORY")  # Each statement's undo log.
+            self._database.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
         except BaseException:
             self.close()
             raise
@@ -123,7 +129,7 @@ class Store:
                 places = ",".join([_PLACES] * len(some))
                 database.execute(
                     f"INSERT INTO sessions ({','.join(_COLUMNS)}) VALUES {places} {_ON_CONFLICT}",
-                    list(chain.from_iterable(some)),
+                    [_NULL if value is None else value for row in some for value in row],
                 )
             for note in notes:
                 where = (note.topic, note.name)

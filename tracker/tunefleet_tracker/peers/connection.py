@@ -1,24 +1,9 @@
 """What every accepted connection has in common."""
 
 import asyncio
-import socket
-from dataclasses import dataclass
-
-from tunefleet_system.address import Address
 
 from ..hub import Hub
-
-
-@dataclass(frozen=True, slots=True)
-class Wire:
-    """An accepted socket, as it passes from one `Connection` to the next."""
-
-    transport: asyncio.Transport
-    socket: socket.socket
-    """The transport's descriptor, for setting options. uvloop's own stand-in is far slower."""
-    peer: Address
-    door: Address
-    """The tracker's address as this peer dialled it."""
+from ..wires import Wire
 
 
 class Connection(asyncio.Protocol):
@@ -43,6 +28,7 @@ class Connection(asyncio.Protocol):
         if not self.closed:
             self.closed = True
             self.hub.connections.discard(self)
+            self.hub.outgoing.flush(self.wire)
             self.wire.transport.close()
             self.leave()
             self.hub.settle()

@@ -16,7 +16,8 @@ from tunefleet_system.address import Address
 
 from ..directions import plain_ip
 from ..hub import Hub
-from .connection import Connection, Wire
+from ..wires import Wire
+from .connection import Connection
 from .link import Link
 from .relay import Switchboard
 

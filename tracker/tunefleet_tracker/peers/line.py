@@ -7,7 +7,8 @@ from tunefleet_protocol.frames import FrameReader
 from tunefleet_system import tcp
 
 from ..hub import Hub
-from .connection import Connection, Wire
+from ..wires import Wire
+from .connection import Connection
 
 FRAMES_PER_TURN = 32
 """How many of one peer's frames are handled before the others get a turn."""
@@ -28,10 +29,7 @@ class Line(Connection):
         raise NotImplementedError
 
     def send(self, data: bytes) -> None:
-        self.wire.transport.write(data)
-        # Sending turns delayed acknowledgements back on. With them off, a stock peer's next
-        # length and body usually reach us in one read.
-        tcp.acknowledge_now(self.wire.socket)
+        self.hub.outgoing.add(self.wire, data)
 
     def tick(self) -> None:
         self.quiet_ticks += 1
@@ -54,26 +52,24 @@ class Line(Connection):
 
     def _work(self) -> None:
         """Handle frames while the peer keeps up with our replies; otherwise stop reading."""
-        for _ in range(FRAMES_PER_TURN):
-            if self.closed:
+        frames, handled = self._frames, 0
+        while frames.buffered and not self.closed:
+            if self._congested or handled == FRAMES_PER_TURN:
+                self._backlogged = True
+                self.wire.transport.pause_reading()
+                self._resume_soon()
                 return
-            if self._congested:
-                break
             try:
-                payload = self._frames.next()
+                payload = frames.next()
                 if payload is None:
-                    if self._frames.buffered:
-                        tcp.acknowledge_now(self.wire.socket)
+                    tcp.acknowledge_now(self.wire.socket)
                     return
                 self.quiet_ticks = self._unfinished_ticks = 0
                 self.handle(payload)
             except ProtocolError as error:
                 self.drop(str(error))
             self.hub.settle()
-        if not self.closed:
-            self._backlogged = True
-            self.wire.transport.pause_reading()
-            self._resume_soon()
+            handled += 1
 
     def _resume_soon(self) -> None:
         asyncio.get_running_loop().call_soon(self._resume)

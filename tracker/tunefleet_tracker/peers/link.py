@@ -5,12 +5,14 @@ from tunefleet_protocol.extension import Hello, parse_to_tracker
 from tunefleet_protocol.frames import TrackerCode
 
 from ..hub import Hub
-from .connection import Wire
+from ..wires import Wire
 from .extended import ExtendedPeer
 from .line import Line
 from .relay import Switchboard
 from .stock import StockPeer
 from .stock_messages import hello_in, parse_stock
+
+_PING = TrackerCode.PING
 
 
 class Link(Line):
@@ -30,7 +32,7 @@ class Link(Line):
                 self._extended.handle(message)
             return
         request = parse_stock(payload)
-        if request[0] == TrackerCode.PING and (hello := hello_in(request)):
+        if request[0] == _PING and (hello := hello_in(request)):
             self._welcome(hello)
         else:
             self._stock.handle(request)

@@ -16,7 +16,7 @@ from tunefleet_protocol.report import Report
 from ..core.effects import Matched
 from ..core.model import Client, Device, Offer, Session, Waiter
 from ..hub import Hub
-from .connection import Wire
+from ..wires import Wire
 from .splice import End
 from .stock_messages import listing
 from .tokens import require_server_token

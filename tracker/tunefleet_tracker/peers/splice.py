@@ -6,7 +6,8 @@ from tunefleet_protocol.handshake import MAX_GREETING_BYTES
 from tunefleet_system import tcp
 
 from ..hub import Hub
-from .connection import Connection, Wire
+from ..wires import Wire
+from .connection import Connection
 
 
 class End(Connection):

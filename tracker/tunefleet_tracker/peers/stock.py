@@ -23,6 +23,7 @@ SILENCE_TICKS = 8
 POLLS_WHEN_UNCLAIMED = 4
 """A server that polls this often after a grant has given up on its client."""
 
+_REQUEST, _PUT = TrackerCode.REQUEST, TrackerCode.PUT
 _request_ids = count()
 
 
@@ -50,10 +51,10 @@ class StockPeer:
     def handle(self, request: messages.StockRequest) -> None:
         quiet_ticks, self._quiet_ticks = self._quiet_ticks, 0
         code = request[0]
-        if code == TrackerCode.REQUEST:
-            self._request(*request[1:])
-        elif code == TrackerCode.PUT:
-            self._put(*request[1:])
+        if code == _REQUEST:
+            self._request(request)
+        elif code == _PUT:
+            self._put(request)
         elif code == TrackerCode.GET_PENDING_MATCHKEYS:
             self._polls_often |= 0 < quiet_ticks <= POLLING_HABIT_TICKS
             self._polls_since_grant += 1
@@ -85,7 +86,8 @@ class StockPeer:
 
     # As a client
 
-    def _request(self, target: str, user: str | None, priority: float) -> None:
+    def _request(self, request: messages.StockRequest) -> None:
+        _, target, user, priority = request
         if self._client is None:
             self._client = self._hub.add_client(self._line.wire.peer.host, self)
         user = user or (self._hello.user if self._hello else None)
@@ -112,9 +114,9 @@ class StockPeer:
             self._hub.listings[self] = messages.listing(key, host, port)
         self._line.send(messages.OK)
 
-    def _put(self, key: str, offered: tuple[int, str], address: str | None) -> None:
+    def _put(self, request: messages.StockRequest) -> None:
+        _, key, (port, match_key), address = request
         self._start_serving(as_proxy=True)
-        port, match_key = offered
         host = device_host(address, self._line.wire.peer.host)
         if self._is_proxy:
             device = self._offers.get(match_key) or self._add_device(key, host, port)

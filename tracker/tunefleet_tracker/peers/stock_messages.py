@@ -1,7 +1,7 @@
 """The stock tracker protocol's messages: what each request must look like, and our replies."""
 
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, NotRequired
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, NotRequired, get_args
 
 from pydantic import Field, StrictInt, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
@@ -32,10 +32,13 @@ class Info(TypedDict):
 
 
 # Each request's length with its code, and the check of that many elements. Stock ignores extras.
-_SHAPES: dict[int, tuple[int, TypeAdapter[StockRequest]]] = {
-    TrackerCode.PUT: (4, TypeAdapter(tuple[int, _Key, tuple[_Port, _MatchKey], _Host | None])),
-    TrackerCode.REQUEST: (4, TypeAdapter(tuple[int, _Target, _Key | None, _Priority])),
-    TrackerCode.UPDATE_INFO: (2, TypeAdapter(tuple[int, Info])),
+_SHAPES: dict[int, tuple[int, Callable[[object], StockRequest]]] = {
+    code: (len(get_args(shape)), TypeAdapter(shape).validator.validate_python)
+    for code, shape in (
+        (TrackerCode.PUT, tuple[int, _Key, tuple[_Port, _MatchKey], _Host | None]),
+        (TrackerCode.REQUEST, tuple[int, _Target, _Key | None, _Priority]),
+        (TrackerCode.UPDATE_INFO, tuple[int, Info]),
+    )
 }
 _CODES = frozenset(TrackerCode)
 
@@ -56,11 +59,11 @@ def parse_stock(payload: bytes) -> StockRequest:
         if code not in _CODES:
             raise ProtocolError(f"unknown request code {code}")
         return tuple(request)
-    if code == TrackerCode.PUT:
+    length, check = _SHAPES[code]
+    if len(request) < length and code == TrackerCode.PUT:
         request.append(None)  # The address is optional.
-    length, shape = _SHAPES[code]
     try:
-        return shape.validate_python(request[:length])
+        return check(request[:length])
     except ValidationError as error:
         problem = first_problem(error)
         raise ProtocolError(f"a bad {TrackerCode(code).name}, at element {problem}") from None
