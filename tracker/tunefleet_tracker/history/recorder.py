@@ -14,7 +14,7 @@ from tunefleet_system.daemon import StartupError
 
 from ..clock import WallClock
 from ..core.effects import Memory, Remember, Topic
-from ..core.model import Session
+from ..core.model import RUNNING, Session
 from .schema import NewerSchemaError
 from .store import FILE_NAME, Store, row_of
 
@@ -71,12 +71,17 @@ class Recorder:
             await self.flush()
         return await self._call(query)
 
-    async def flush(self) -> None:
+    async def flush(self, *, except_new: bool = False) -> None:
+        """`except_new` leaves sessions that have just begun. Most then need only one write."""
         async with self._flushing:
-            if not self._sessions and not self._notes:
-                return
             sessions, self._sessions = self._sessions, {}
             notes, self._notes = self._notes, {}
+            if except_new:
+                cutoff = time.monotonic() - FLUSH_EVERY_S
+                new = [s for s in sessions if s.outcome is RUNNING and s.started > cutoff]
+                self._sessions = {session: sessions.pop(session) for session in new}
+            if not sessions and not notes:
+                return
             offset = self._clock.offset
 
             def write(store: Store) -> None:
@@ -104,7 +109,7 @@ class Recorder:
                 await self._call(lambda store: store.prune(time.time() - self._retention_s))
             for _ in range(_FLUSHES_PER_PRUNE):
                 await asyncio.sleep(FLUSH_EVERY_S)
-                await self.flush()
+                await self.flush(except_new=True)
 
     async def close(self) -> None:
         await self.flush()
