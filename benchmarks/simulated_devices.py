@@ -5,7 +5,7 @@ that they leave the processor to the client that is being measured.
 """
 
 import asyncio
-import secrets
+import itertools
 import struct
 import sys
 
@@ -13,45 +13,60 @@ import uvloop
 
 from tunefleet_protocol import extension as ext
 from tunefleet_protocol import packets
+from tunefleet_protocol.frames import TRACKER_MAGIC, frame
 from tunefleet_protocol.handshake import SERVER, Greeting, split_greeting
-from tunefleet_protocol.packets import Code, PacketReader
+from tunefleet_protocol.packets import PREFIX, Code
+from tunefleet_protocol.status import Facts
 from tunefleet_protocol.values import Dialect, Pointer
 from tunefleet_system.address import parse_address
-from tunefleet_system.tracker_line import TrackerLine
 
 KEY = "simulated"
 KERNEL_S = 0.2
+LIFE_S = 300
 
 _FUNCTION, _KERNEL = Pointer(8), Pointer(16)
-_POINTER = packets.packet(Dialect.FFI, Code.RETURN, _FUNCTION)
-_RESULT = packets.call_result(Dialect.FFI, _KERNEL)
+_KERNEL_CALL = struct.pack("<iQ", Code.CALL, _KERNEL.address)
+_ANSWERS = {
+    Code.INIT_SERVER: packets.NEUTRAL_RETURN,
+    Code.GET_GLOBAL_FUNC: packets.packet(Dialect.FFI, Code.RETURN, _FUNCTION),
+    Code.ALLOC_WITH_SCOPE: packets.packet(Dialect.FFI, Code.RETURN, _FUNCTION),
+    Code.CALL: packets.call_result(Dialect.FFI, _KERNEL),
+}
 _TIMES = packets.call_result(Dialect.FFI, struct.pack("<d", KERNEL_S))
+_GREETING = Greeting(SERVER, KEY).encode()
+
+_HELLO = TRACKER_MAGIC + frame(b'[1,{"tunefleet":1}]')
+_OFFER = b'{"op":"offer","session":"s%d","match_key":"simulated:%d"}'
+_BEGUN = b'{"op":"session","session":"s%d","age_s":0}'
+_ENDED = b'{"op":"session","session":"s%d","age_s":%f,"duration_s":%f}'
+_sessions = itertools.count()
 
 
 class Session(asyncio.Protocol):
     def __init__(self, device):
         self.device = device
-        self.reader = None
+        self.greeted = False
+        self.unread = b""
 
     def connection_made(self, transport):
         self.write = transport.write
 
     def data_received(self, data):
-        if self.reader is None:
-            assert split_greeting(data)
-            self.reader = PacketReader()
-            self.write(Greeting(SERVER, KEY).encode())
+        data, start, replies = self.unread + data, 0, []
+        if not self.greeted:
+            _, data = split_greeting(data)
+            self.greeted, replies = True, [_GREETING]
             self.device.begin()
-            return
-        self.reader.feed(data)
-        replies = []
-        while self.reader.buffered and (head := self.reader.head()):
-            if head.code is not Code.CALL:
-                replies.append(_POINTER)
-            elif head.handle() == _KERNEL.address:
-                asyncio.get_running_loop().call_later(KERNEL_S, self.write, _TIMES)
+        while start + PREFIX.size <= len(data):
+            length, code = PREFIX.unpack_from(data, start)
+            if start + 8 + length > len(data):
+                break
+            if data.startswith(_KERNEL_CALL, start + 8):
+                self.device.loop.call_later(KERNEL_S, self.write, _TIMES)
             else:
-                replies.append(_RESULT)
+                replies.append(_ANSWERS[code])
+            start += 8 + length
+        self.unread = data[start:]
         self.write(b"".join(replies))
 
     def connection_lost(self, error):
@@ -63,30 +78,33 @@ class Device:
         self.loop = asyncio.get_running_loop()
         server = await self.loop.create_server(lambda: Session(self), "127.0.0.1", 0)
         port = server.sockets[0].getsockname()[1]
-        self.line = await TrackerLine.open(tracker, ext.Hello())
-        self.line.send(ext.Announce(key=KEY, name=name, identity=name, instance=name, port=port))
-        self.offer()
+        # What the tracker says to a device changes nothing here, so it is read and dropped.
+        line, _ = await self.loop.create_connection(asyncio.Protocol, *tracker)
+        self.tell = line.write
+        facts = Facts(dialect=Dialect.FFI)
+        announce = ext.Announce(
+            key=KEY, name=name, identity=name, instance=name, port=port, facts=facts
+        )
+        self.tell(_HELLO + announce.encode() + self.offer())
         while True:
-            self.loop.call_later(ext.BEAT_S, self.line.send, ext.Beat())
-            while not isinstance(await self.line.receive(), ext.Beat):
-                pass
+            await asyncio.sleep(ext.BEAT_S)
+            self.tell(ext.Beat().encode())
 
     def offer(self):
-        self.session = secrets.token_hex(6)
-        self.line.send(ext.Offer(session=self.session, match_key=f"{KEY}:{self.session}"))
+        self.session = next(_sessions)
+        return frame(_OFFER % (self.session, self.session))
 
     def begin(self):
         self.began = self.loop.time()
-        self.line.send(ext.SessionUpdate(session=self.session, age_s=0))
+        self.tell(frame(_BEGUN % self.session))
 
     def end(self):
         age_s = self.loop.time() - self.began
-        self.line.send(ext.SessionUpdate(session=self.session, age_s=age_s, duration_s=age_s))
-        self.offer()
+        self.tell(frame(_ENDED % (self.session, age_s, age_s)) + self.offer())
 
 
 async def main(tracker, count):
-    async with asyncio.timeout(300):
+    async with asyncio.timeout(LIFE_S):
         await asyncio.gather(*(Device().serve(tracker, f"sim{n}") for n in range(count)))
 
 

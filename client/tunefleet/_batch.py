@@ -5,10 +5,10 @@ tracker at all times, so that a device that comes free has its next trial at onc
 """
 
 import asyncio
-import contextlib
 import itertools
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from tunefleet_protocol.report import Kind, Report
 
@@ -16,11 +16,15 @@ from ._broker import Broker
 from ._failure import SessionFailed
 from ._lease import Lease, Terms, WaitRanOut, acquire
 from ._threads import in_thread
-from ._timing import run_trial
+from ._timing import FUNCTIONS, run_trial
 from ._trial import Measurement, Trial
 
 MAX_OPEN_TRIALS = 512
 """Waiting, running, or finished and not yet taken. Half of the usual limit on open files."""
+GATHER_S = 0.01
+"""How long a job or a result may wait for others, so that they change threads together."""
+_CROWD = 16
+"""Running trials for each job that is read at once. With fewer, results do not wait either."""
 
 Result = tuple[int, Measurement | Report]
 
@@ -58,6 +62,8 @@ class Batch:
         while not (self._results or self._feeder.done()):
             self._news.clear()
             await self._news.wait()
+        if self._running >= _CROWD:
+            await asyncio.sleep(GATHER_S)
         taken, self._results = self._results, []
         self._room_changed.set()
         if not taken and self._error:
@@ -88,17 +94,19 @@ class Batch:
                 requests_ahead(self._running) - waiting,
                 MAX_OPEN_TRIALS - self._unfinished - len(self._results),
             )
-            if room > 0:
+            if room > self._running // _CROWD:
                 return room
             self._room_changed.clear()
             await self._room_changed.wait()
 
     def _read(self, count: int) -> list[tuple[int, Trial | Report]]:
         """If the iterator raises, the trials before that still finish."""
-        trials = []
+        trials, deadline = [], time.monotonic() + GATHER_S
         try:
             for trial in itertools.islice(self._trials, count):
                 trials.append(trial)
+                if time.monotonic() > deadline:
+                    break
         except Exception as error:
             self._error = error
         return trials
@@ -118,8 +126,7 @@ class Batch:
                 asked = time.monotonic()
                 lease = await self._acquire([each.device for each in failures if each.device])
                 queued_s += time.monotonic() - asked - lease.elapsed_s
-                with self._holding(lease):
-                    times, outputs = await run_trial(lease, trial)
+                times, outputs = await self._run(lease, trial)
             except SessionFailed as failure:
                 report = failure.report
                 if report.kind == Kind.NO_DEVICE:  # The rest need not each wait in vain.
@@ -145,17 +152,16 @@ class Batch:
         while True:
             asked = time.monotonic()
             try:
-                return await acquire(self._broker, self._terms, avoid)
+                return await acquire(self._broker, self._terms, avoid, FUNCTIONS)
             except WaitRanOut:
                 if not self._running and self._last_held < asked:
                     raise
 
-    @contextlib.contextmanager
-    def _holding(self, lease: Lease) -> Iterator[None]:
+    async def _run(self, lease: Lease, trial: Trial) -> tuple[tuple[float, ...], dict[int, Any]]:
         self._running += 1
         self._room_changed.set()
         try:
-            yield
+            return await run_trial(lease, trial)
         finally:
             lease.close()
             self._running -= 1

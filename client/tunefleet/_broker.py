@@ -17,6 +17,7 @@ from tunefleet_protocol.errors import ProtocolError
 from tunefleet_protocol.extension import BEAT_S, SILENCE_S, Beat, Cancel, Grant, Refusal, Request
 from tunefleet_protocol.frames import SUCCESS, TrackerCode
 from tunefleet_protocol.report import Kind, make_report
+from tunefleet_protocol.values import Dialect
 from tunefleet_system.address import Address
 from tunefleet_system.tracker_line import TrackerLine
 
@@ -27,7 +28,9 @@ RECONNECT_EVERY_S = 0.25
 FIRST_CONTACT_S = 3.0
 """How long to keep dialling a tracker that has never answered."""
 MAX_AVOIDED = 16
+_MAX_UNANSWERED_BEATS = SILENCE_S // BEAT_S
 
+_DIALECTS: dict[str | None, Dialect] = {dialect.value: dialect for dialect in Dialect}
 _STOCK_GRANT = TypeAdapter(tuple[Literal[0], tuple[str, int, str]])
 
 
@@ -38,6 +41,8 @@ class Ticket(NamedTuple):
     match_key: str
     device: str
     session: str | None = None
+    dialect: Dialect | None = None
+    """Known only of a tunefleet server."""
 
 
 class Broker:
@@ -55,16 +60,19 @@ class Broker:
         )
         while True:
             line = await self._connect()
-            with contextlib.suppress(OSError, ProtocolError):
+            try:
                 if isinstance(line, _SharedLine):
                     return await line.ask(request)
                 with contextlib.closing(line):
                     return await _ask_stock(line, request)
-            await asyncio.sleep(RECONNECT_EVERY_S)
+            except (OSError, ProtocolError):
+                await asyncio.sleep(RECONNECT_EVERY_S)
 
     async def _connect(self) -> "_SharedLine | TrackerLine":
         if self._loop is not (loop := asyncio.get_running_loop()):  # A new loop, or a fork.
             self._loop, self._dialling, self._shared = loop, asyncio.Lock(), None
+        if self._shared and self._shared.is_open:
+            return self._shared
         began = time.monotonic()
         # One at a time: a stock tracker listens with a backlog of one.
         async with self._dialling:
@@ -89,17 +97,20 @@ class _SharedLine:
         self.is_open = True
         self._line = line
         self._answers: dict[int, asyncio.Future[Grant | Refusal | None]] = {}
-        self._beat_timer = asyncio.get_running_loop().call_later(BEAT_S, self._beat)
+        self._unsent: list[Request | Cancel] = []
+        self._loop = asyncio.get_running_loop()
+        self._unanswered_beats = 0
+        self._beat_timer = self._loop.call_later(BEAT_S, self._beat)
         self._listener = asyncio.create_task(self._listen())
         self._listener.add_done_callback(lambda _: self._close())
 
     async def ask(self, request: Request) -> Ticket:
-        future = self._answers[request.id] = asyncio.get_running_loop().create_future()
-        self._line.send(request)
+        future = self._answers[request.id] = self._loop.create_future()
+        self._send(request)
         try:
             answer = await future
         except asyncio.CancelledError:
-            self._line.send(Cancel(id=request.id))
+            self._send(Cancel(id=request.id))
             raise
         finally:
             del self._answers[request.id]
@@ -108,22 +119,34 @@ class _SharedLine:
         if isinstance(answer, Refusal):
             raise SessionFailed(answer.report)
         address = Address(answer.host, answer.port)
-        return Ticket(address, answer.match_key, answer.device, answer.session)
+        dialect = _DIALECTS.get(answer.dialect)
+        return Ticket(address, answer.match_key, answer.device, answer.session, dialect)
+
+    def _send(self, message: Request | Cancel) -> None:
+        """A batch makes several requests at once, and they share a packet."""
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent.append(message)
+
+    def _flush(self) -> None:
+        self._line.send(*self._unsent)
+        self._unsent.clear()
 
     async def _listen(self) -> None:
         with contextlib.suppress(OSError, ProtocolError):
             while True:
-                async with asyncio.timeout(SILENCE_S):
-                    message = await self._line.receive()
+                message = await self._line.receive()
+                self._unanswered_beats = 0
                 if isinstance(message, Grant | Refusal):
                     future = self._answers.get(message.id)
                     if future and not future.done():
                         future.set_result(message)
 
     def _beat(self) -> None:
-        if self._answers:
+        if self._answers and self._unanswered_beats < _MAX_UNANSWERED_BEATS:
+            self._unanswered_beats += 1
             self._line.send(Beat())
-            self._beat_timer = asyncio.get_running_loop().call_later(BEAT_S, self._beat)
+            self._beat_timer = self._loop.call_later(BEAT_S, self._beat)
         else:
             self._listener.cancel()
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import difflib
+import functools
 import math
 import socket
 import time
@@ -10,13 +11,17 @@ from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
-from tunefleet_protocol.caller import Caller, RemoteError, greet
+from tunefleet_protocol import packets
+from tunefleet_protocol.caller import Caller
 from tunefleet_protocol.errors import ProtocolError
 from tunefleet_protocol.explain import explain
 from tunefleet_protocol.extension import MAX_NAME_CHARS
+from tunefleet_protocol.handshake import CLIENT, Greeting
+from tunefleet_protocol.packets import Code
+from tunefleet_protocol.replies import RemoteError, Replies, address_in, result_of
 from tunefleet_protocol.report import Blame, Kind, Report, find_report, make_report
 from tunefleet_protocol.status import DeviceStatus, FleetStatus, Outcome, SessionRecord
-from tunefleet_protocol.values import Value
+from tunefleet_protocol.values import Dialect
 from tunefleet_system import tcp
 
 from ._broker import Broker, Ticket
@@ -36,6 +41,11 @@ INQUIRY_S = 3.0
 """For asking the tracker what went wrong."""
 _INQUIRY_PAUSE_S = 0.2
 _INQUIRY_ROUNDS = 5
+
+BREAKS = (RemoteError, OSError, ProtocolError)
+"""How a request can fail."""
+Request = tuple[str, bytes]
+"""An operation in words, and its packet."""
 
 
 @dataclass(frozen=True)
@@ -66,15 +76,21 @@ class Lease:
 
     socket: socket.socket
     caller: Caller
+    _channel: Channel
 
-    def __init__(self, tracker: Tracker, terms: Terms, ticket: Ticket) -> None:
+    def __init__(
+        self, tracker: Tracker, terms: Terms, ticket: Ticket, look_up: tuple[str, ...] = ()
+    ) -> None:
         self.ticket = ticket
         self.operation: str | None = None
         self.in_kernel = False
+        self.functions: dict[str, int] = {}
+        """The handle of each name in `look_up`, or 0 if the runtime lacks it."""
         self._tracker = tracker
         self._terms = terms
+        self._look_up = look_up
         self._began = time.monotonic()
-        self._cleanup = contextlib.ExitStack()
+        self._dialled = False
 
     @property
     def elapsed_s(self) -> float:
@@ -91,56 +107,87 @@ class Lease:
         return self.elapsed_s >= (self._terms.timeout or math.inf)
 
     async def dial(self) -> None:
-        self.socket = self._cleanup.enter_context(await tcp.dial(self.ticket.address))
+        self.socket = await tcp.dial(self.ticket.address)
         self._channel = Channel(self.socket)
+        self._dialled = True
 
     async def greet(self) -> None:
         self._began = time.monotonic()
-        async with asyncio.timeout(GREETING_S):
-            await greet(self._channel, self.ticket.match_key, self._terms.timeout)
+        self._channel.allow(GREETING_S)
+        data = Greeting(CLIENT, self.ticket.match_key, self._terms.timeout).encode()
+        if dialect := self._early_dialect:
+            data += packets.INIT_SERVER + _look_ups(dialect, self._look_up)
+        await self._channel.send(data)
+        await self._channel.receive_greeting()
 
     async def start(self) -> None:
         self.operation = "start the session"
-        async with self.reporting(), asyncio.timeout(STARTUP_S):
-            self.caller = await Caller.start(self._channel)
+        self._channel.allow(min(STARTUP_S, self.remaining_s or math.inf))
+        try:
+            if dialect := self._early_dialect:
+                self.caller = Caller(self._channel, dialect)
+                _, *found = await self._answers([self.operation] * (1 + len(self._look_up)))
+            else:
+                self.caller = await Caller.start(self._channel)
+                dialect = self.caller.dialect
+                await self._channel.send(_look_ups(dialect, self._look_up))
+                found = await self._answers([self.operation] * len(self._look_up))
+            for name, reply in zip(self._look_up, found, strict=True):
+                self.functions[name] = address_in(dialect, reply)
+        except BREAKS as error:
+            raise await self.failure_from(error) from None
+        self._channel.allow(self.remaining_s)
         self.operation = None
 
-    async def ask(self, requests: Sequence[tuple[str, bytes]]) -> list[Value]:
-        """Send packets together, each named by its operation, and return their results."""
-        self.operation = requests[0][0]
-        await self._channel.send(b"".join(packet for _, packet in requests))
-        results = []
-        for position, (self.operation, _) in enumerate(requests, start=1):
-            try:
-                results.append(await self.caller.next_result())
-            except RemoteError:
-                # Hanging up with requests open would go on record as a client that vanished.
-                with contextlib.suppress(OSError, ProtocolError):
-                    for _ in requests[position:]:
-                        with contextlib.suppress(RemoteError):
-                            await self.caller.next_result()
+    @property
+    def _early_dialect(self) -> Dialect | None:
+        """Set if the first requests go with the greeting."""
+        return self.ticket.dialect if self._look_up else None
+
+    async def ask(self, requests: Sequence[Request]) -> list[bytes]:
+        """Send requests together, and return their replies."""
+        operations, parts = zip(*requests, strict=True)
+        self.operation = operations[0]
+        await self._channel.send(b"".join(parts))
+        return await self._answers(operations)
+
+    async def _answers(self, operations: Sequence[str]) -> list[bytes]:
+        """Reads on after an error: hanging up would go on record as a client that vanished."""
+        replies = Replies(len(operations))
+        try:
+            await self._channel.receive_replies(replies)
+        except (OSError, ProtocolError):
+            if replies.first_error is None:
+                self.operation = operations[len(replies.packets)]
                 raise
-        return results
+        if (position := replies.first_error) is not None:
+            self.operation = operations[position]
+            result_of(self.caller.dialect, replies.packets[position])
+        return replies.packets
 
     def cut(self) -> None:
         """End the connection, even if TVM or a forked child holds the socket too."""
-        with contextlib.suppress(OSError, AttributeError):  # It may never have been dialled.
-            self.socket.shutdown(socket.SHUT_RDWR)
+        if self._dialled:
+            with contextlib.suppress(OSError):
+                self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.cut()
-        self._cleanup.close()
+        if self._dialled:
+            self._channel.close()
 
     @contextlib.asynccontextmanager
     async def reporting(self) -> AsyncIterator[None]:
-        """Bounds the block, and turns each way in which it can fail into `SessionFailed`."""
+        """Turns each way in which the block's requests can fail into `SessionFailed`."""
         try:
-            async with asyncio.timeout(self.remaining_s):
-                yield
-        except RemoteError as error:
-            raise self.failure(self.read_error(str(error))) from None
-        except (OSError, ProtocolError) as error:
-            raise self.failure(await self.explain_break(error)) from None
+            yield
+        except BREAKS as error:
+            raise await self.failure_from(error) from None
+
+    async def failure_from(self, error: Exception) -> SessionFailed:
+        if isinstance(error, RemoteError):
+            return self.failure(self.read_error(str(error)))
+        return self.failure(await self.explain_break(error))
 
     def failure(self, report: Report) -> SessionFailed:
         """With what we know, where the report does not say."""
@@ -205,6 +252,11 @@ class Lease:
         )
 
 
+@functools.cache
+def _look_ups(dialect: Dialect, names: tuple[str, ...]) -> bytes:
+    return b"".join(packets.packet(dialect, Code.GET_GLOBAL_FUNC, name) for name in names)
+
+
 async def request_ticket(broker: Broker, terms: Terms, avoid: Sequence[str] = ()) -> Ticket:
     wait_s = None if terms.wait is None else max(terms.wait, MIN_WAIT_S)
     with contextlib.suppress(TimeoutError):
@@ -218,26 +270,29 @@ async def request_ticket(broker: Broker, terms: Terms, avoid: Sequence[str] = ()
     raise WaitRanOut(make_report(Kind.NO_DEVICE, message, key=terms.key, elapsed_s=wait_s))
 
 
-async def acquire(broker: Broker, terms: Terms, avoid: Sequence[str] = ()) -> Lease:
+async def acquire(
+    broker: Broker, terms: Terms, avoid: Sequence[str] = (), look_up: tuple[str, ...] = ()
+) -> Lease:
     """A started session. A ticket for a device that does not let us in is replaced by another."""
     dead: list[str] = []
     while True:
-        lease = Lease(broker.tracker, terms, await request_ticket(broker, terms, [*avoid, *dead]))
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(lease.close)
-            try:
-                await lease.dial()
-                await lease.greet()
-            except (OSError, ProtocolError) as error:
-                dead.append(lease.ticket.device)
-                if len(dead) < MAX_DEAD_TICKETS:
-                    continue
-                message = f"cannot connect to {lease.ticket.address}: {tcp.reason_of(error)}"
-                hint = f"`tunefleet doctor --key {terms.key}` checks each hop to each device."
-                report = make_report(Kind.DEVICE_LOST, message, hint=hint)
-                raise lease.failure(report) from None
+        ticket = await request_ticket(broker, terms, [*avoid, *dead])
+        lease = Lease(broker.tracker, terms, ticket, look_up)
+        try:
+            await lease.dial()
+            await lease.greet()
             await lease.start()
-            cleanup.pop_all()
+        except (OSError, ProtocolError) as error:  # `start` reports its own.
+            lease.close()
+            dead.append(ticket.device)
+            if len(dead) == MAX_DEAD_TICKETS:
+                message = f"cannot connect to {ticket.address}: {tcp.reason_of(error)}"
+                hint = f"`tunefleet doctor --key {terms.key}` checks each hop to each device."
+                raise lease.failure(make_report(Kind.DEVICE_LOST, message, hint=hint)) from None
+        except BaseException:
+            lease.close()
+            raise
+        else:
             return lease
 
 

@@ -90,7 +90,8 @@ def prepare(
         return make_report(Kind.BAD_ARGUMENT, str(error))
     path = Path(os.path.expanduser(module))
     try:
-        return Trial(path.name, path.read_bytes(), arguments, method)
+        with open(path, "rb", buffering=0) as file:
+            return Trial(path.name, file.read(), arguments, method)
     except OSError as error:
         hint = "Give the path of a file that `export_library` wrote."
         message = f"cannot read {path}: {error.strerror}"

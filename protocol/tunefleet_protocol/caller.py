@@ -5,12 +5,10 @@ from typing import Protocol, TypeVar
 from . import packets
 from .errors import ProtocolError
 from .handshake import CLIENT, Greeting, split_greeting
-from .packets import ATTR_EXISTS, PREFIX, Code, Head
+from .packets import ATTR_EXISTS, PREFIX, Code
+from .replies import check_prefix, head_of, result_of
 from .tensors import Device, DType, Tensor
 from .values import Dialect, Pointer, Value
-
-MAX_REPLY_BYTES = 64 * 1024 * 1024
-"""For replies other than tensor data."""
 
 _T = TypeVar("_T")
 
@@ -22,10 +20,6 @@ class Stream(Protocol):
 
     async def receive_into(self, buffer: memoryview) -> None:
         """Fill `buffer`."""
-
-
-class RemoteError(Exception):
-    """The other side answered with an exception. The session is still in step."""
 
 
 async def receive(stream: Stream, size: int) -> bytes:
@@ -60,11 +54,11 @@ class Caller:
         """Begin a session on a stream that has been greeted, and learn the server's dialect."""
         await stream.send(packets.INIT_SERVER)
         reply = await _receive_reply(stream)
-        if reply.data == packets.NEUTRAL_RETURN:
+        if reply == packets.NEUTRAL_RETURN:
             await stream.send(packets.DIALECT_PROBE)
             return cls(stream, _dialect_of(await _receive_reply(stream)))
         caller = cls(stream, _dialect_of(reply))
-        caller._result(reply)
+        result_of(caller.dialect, reply)
         return caller
 
     async def function(self, name: str) -> Pointer | None:
@@ -74,7 +68,7 @@ class Caller:
 
     async def call(self, function: Pointer, *arguments: Value) -> Value:
         await self._stream.send(packets.call(self.dialect, function.address, arguments))
-        return await self.next_result()
+        return await self._next_result()
 
     async def exists(self, device: Device) -> bool:
         return bool(await self.attribute(device, ATTR_EXISTS))
@@ -91,31 +85,23 @@ class Caller:
         """Fill `tensor` from a flat buffer of bytes."""
         await self._stream.send(packets.copy_request(Code.COPY_TO_REMOTE, tensor, len(data)))
         await self._stream.send(data)
-        await self.next_result()
+        await self._next_result()
 
     async def read_into(self, tensor: Tensor, buffer: memoryview) -> None:
         """Fill a flat buffer of bytes from `tensor`."""
         await self._stream.send(packets.copy_request(Code.COPY_FROM_REMOTE, tensor, len(buffer)))
         prefix = await receive(self._stream, PREFIX.size)
         if prefix != packets.packet_start(Code.COPY_ACK, following=len(buffer)):
-            self._result(await _receive_rest(self._stream, prefix))
+            result_of(self.dialect, await _receive_rest(self._stream, prefix))
             raise ProtocolError("a copy was answered without its data")
         await self._stream.receive_into(buffer)
 
-    async def next_result(self) -> Value:
-        """The answer to the oldest open request, for a caller that has sent several together."""
-        return self._result(await _receive_reply(self._stream))
+    async def _next_result(self) -> Value:
+        return result_of(self.dialect, await _receive_reply(self._stream))
 
     async def _request(self, code: Code, *values: Value) -> Value:
         await self._stream.send(packets.packet(self.dialect, code, *values))
-        return await self.next_result()
-
-    def _result(self, reply: Head) -> Value:
-        values = reply.values(self.dialect)
-        if reply.code is Code.EXCEPTION:
-            raise RemoteError(*values[:1])
-        # A call's result has its type number first.
-        return values[:2][-1] if values else None
+        return await self._next_result()
 
 
 def expect(kind: type[_T], value: Value) -> _T:
@@ -124,23 +110,18 @@ def expect(kind: type[_T], value: Value) -> _T:
     return value
 
 
-async def _receive_reply(stream: Stream) -> Head:
+async def _receive_reply(stream: Stream) -> bytes:
     return await _receive_rest(stream, await receive(stream, PREFIX.size))
 
 
-async def _receive_rest(stream: Stream, prefix: bytes) -> Head:
+async def _receive_rest(stream: Stream, prefix: bytes) -> bytes:
     length, code = PREFIX.unpack(prefix)
-    if code == Code.SHUTDOWN:
-        raise ConnectionAbortedError("the server ended the session")
-    if code not in (Code.RETURN, Code.EXCEPTION):
-        raise ProtocolError(f"a packet of code {code} where a reply was due")
-    if not 4 <= length <= MAX_REPLY_BYTES:
-        raise ProtocolError(f"a reply of {length} bytes; the limit is {MAX_REPLY_BYTES}")
-    return Head(Code(code), prefix + await receive(stream, length - 4))
+    check_prefix(length, code)
+    return prefix + await receive(stream, length - 4)
 
 
-def _dialect_of(reply: Head) -> Dialect:
-    dialects = reply.dialects()
+def _dialect_of(reply: bytes) -> Dialect:
+    dialects = head_of(reply).dialects()
     if len(dialects) != 1:
         raise ProtocolError("the server's first reply fits neither TVM dialect")
     return dialects[0]

@@ -164,6 +164,8 @@ class Grant(Message):
     match_key: Secret
     session: str
     device: str
+    # A tunefleet server's. It takes requests in the packet that greets it, and needs no probe.
+    dialect: str | None = None
 
 
 class Refusal(Message):

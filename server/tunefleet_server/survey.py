@@ -6,8 +6,9 @@ import os
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
 
-from tunefleet_protocol.caller import Caller, RemoteError
+from tunefleet_protocol.caller import Caller
 from tunefleet_protocol.errors import ProtocolError
+from tunefleet_protocol.replies import RemoteError
 from tunefleet_protocol.status import Facts
 from tunefleet_protocol.tensors import BYTE, CPU, DEVICE_TYPES, Device
 from tunefleet_protocol.values import Dialect

@@ -1,10 +1,11 @@
 """Socket options, and a stream for code that talks in request and reply."""
 
 import asyncio
-import contextlib
+import errno
+import functools
 import os
 import socket
-from typing import Protocol
+from typing import Any, Protocol
 
 from .address import Address
 
@@ -14,6 +15,9 @@ DEAD_LINK_S = 12
 _PROBE_EVERY_S = 3
 
 _QUICKACK = getattr(socket, "TCP_QUICKACK", None)
+
+_Targets = list[tuple[int, tuple[Any, ...]]]
+"""Socket addresses, each with its family."""
 
 
 class Configurable(Protocol):
@@ -25,16 +29,24 @@ def tune(sock: Configurable, unacknowledged_s: int = DEAD_LINK_S) -> None:
 
     `unacknowledged_s` also drops a live peer that stops reading for that long.
     """
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in (
-        ("TCP_NODELAY", 1),
-        ("TCP_KEEPIDLE", _PROBE_EVERY_S),
-        ("TCP_KEEPINTVL", _PROBE_EVERY_S),
-        ("TCP_KEEPCNT", DEAD_LINK_S // _PROBE_EVERY_S - 1),
-        ("TCP_USER_TIMEOUT", unacknowledged_s * 1000),
-    ):
-        if hasattr(socket, name):  # macOS lacks two of them.
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    for level, option, value in _options(unacknowledged_s):
+        sock.setsockopt(level, option, value)
+
+
+@functools.cache
+def _options(unacknowledged_s: int) -> list[tuple[int, int, int]]:
+    wanted = {
+        "TCP_NODELAY": 1,
+        "TCP_KEEPIDLE": _PROBE_EVERY_S,
+        "TCP_KEEPINTVL": _PROBE_EVERY_S,
+        "TCP_KEEPCNT": DEAD_LINK_S // _PROBE_EVERY_S - 1,
+        "TCP_USER_TIMEOUT": unacknowledged_s * 1000,
+    }
+    return [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+        (socket.IPPROTO_TCP, getattr(socket, name), value)
+        for name, value in wanted.items()
+        if hasattr(socket, name)  # macOS lacks two of them.
+    ]
 
 
 SESSION_UNACKNOWLEDGED_S = 30
@@ -63,26 +75,61 @@ def reason_of(error: BaseException) -> str:
 
 async def dial(address: Address, unacknowledged_s: int = SESSION_UNACKNOWLEDGED_S) -> socket.socket:
     """A connected, non-blocking socket. Tries each address that the host resolves to."""
-    loop = asyncio.get_running_loop()
-    async with asyncio.timeout(CONNECT_TIMEOUT_S):
-        try:
-            found = await loop.getaddrinfo(*address, type=socket.SOCK_STREAM)
-        except UnicodeError:
-            raise OSError(f"{address.host!r} is not a host name") from None
     failure = OSError(f"{address.host} has no address")
-    for family, kind, protocol, _, target in found:
+    for family, target in _spelled_out(address) or await _look_up(address):
         try:
-            with contextlib.ExitStack() as cleanup:
-                sock = cleanup.enter_context(socket.socket(family, kind, protocol))
-                sock.setblocking(False)
-                tune(sock, unacknowledged_s)
-                async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                    await loop.sock_connect(sock, target)
-                cleanup.pop_all()
-                return sock
+            return await _connect(family, target, unacknowledged_s)
         except OSError as error:
             failure = error
     raise failure
+
+
+@functools.lru_cache(maxsize=1024)
+def _spelled_out(address: Address) -> _Targets:
+    """Empty unless the host is an IP address."""
+    try:
+        found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+    except (OSError, UnicodeError):
+        return []
+    return [(family, target) for family, *_, target in found]
+
+
+async def _look_up(address: Address) -> _Targets:
+    async with asyncio.timeout(CONNECT_TIMEOUT_S):
+        try:
+            found = await asyncio.get_running_loop().getaddrinfo(*address, type=socket.SOCK_STREAM)
+        except UnicodeError:
+            raise OSError(f"{address.host!r} is not a host name") from None
+    return [(family, target) for family, *_, target in found]
+
+
+async def _connect(family: int, target: tuple[Any, ...], unacknowledged_s: int) -> socket.socket:
+    sock = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        sock.setblocking(False)
+        tune(sock, unacknowledged_s)
+        code = sock.connect_ex(target)
+        if code == errno.EINPROGRESS:
+            code = sock.connect_ex(target)  # A peer on this host has answered already.
+        if code == errno.EALREADY:
+            await _writable(sock)
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code not in (0, errno.EISCONN):
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+async def _writable(sock: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_writer(sock.fileno(), ready.set)
+    try:
+        async with asyncio.timeout(CONNECT_TIMEOUT_S):
+            await ready.wait()
+    finally:
+        loop.remove_writer(sock.fileno())
 
 
 class SocketStream:

@@ -62,8 +62,8 @@ class TrackerLine:
         if answer.startswith(b"{") and isinstance(welcome := _message(answer), Welcome):
             self.welcome = welcome
 
-    def send(self, message: Message) -> None:
-        self._write(message.encode())
+    def send(self, *messages: Message) -> None:
+        self._write(b"".join([message.encode() for message in messages]))
 
     async def receive(self) -> FromTracker:
         while (message := _message(await self._receive_frame())) is None:

@@ -110,6 +110,7 @@ class ExtendedPeer:
                 match_key=match.match_key,
                 session=match.session.id,
                 device=match.device.name,
+                dialect=match.device.facts.dialect if match.device.facts else None,
             )
         )
 
