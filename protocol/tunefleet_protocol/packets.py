@@ -106,39 +106,38 @@ class PacketReader:
 
     def __init__(self) -> None:
         self._buffer = bytearray()
+        self.buffered = 0
         self.missing = 0
-
-    @property
-    def buffered(self) -> int:
-        return len(self._buffer)
 
     def feed(self, data: bytes) -> None:
         self._buffer += data
+        self.buffered += len(data)
 
     def head(self) -> Head | None:
         buffer = self._buffer
         while buffer.startswith(b"\0\0\0\0\0\0\0\0"):  # TVM skips packets of length zero.
-            del buffer[:8]
-        if len(buffer) < PREFIX.size:
+            self._take(8)
+        if self.buffered < PREFIX.size:
             return None
         length, number = PREFIX.unpack_from(buffer)
         code = _CODES.get(number)
         if code is None or length < 4:
             raise ProtocolError(f"code {number} with length {length} is not a TVM RPC packet")
         size = min(8 + length, HEAD_BYTES)
-        if len(buffer) < size:
+        if self.buffered < size:
             return None
         self.missing = 8 + length - size
         return Head(code, self._take(size), self.missing)
 
     def body(self) -> bytes:
         """As much of the current packet's remainder as has arrived."""
-        piece = self._take(min(self.missing, len(self._buffer)))
+        piece = self._take(min(self.missing, self.buffered))
         self.missing -= len(piece)
         return piece
 
     def _take(self, size: int) -> bytes:
-        if size == len(self._buffer):
+        self.buffered -= size
+        if not self.buffered:
             taken = bytes(self._buffer)
             self._buffer.clear()
         else:

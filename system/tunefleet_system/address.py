@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 DEFAULT_TRACKER_PORT = 9190
@@ -53,6 +54,7 @@ def tracker_address(given: str | tuple[str, int] | None = None) -> Address:
         raise ValueError(f"TVM_TRACKER_HOST or TVM_TRACKER_PORT: {error}") from None
 
 
+@lru_cache(maxsize=1024)
 def ip_of(host: str) -> IpAddress | None:
     """The IP address that `host` spells, with IPv4-mapped ones as IPv4. None for a name."""
     try:

@@ -18,7 +18,7 @@ from ..machines import arch_of
 from ..worker.descendants import children_of
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-_OOM_KILLS = re.compile(rb"^oom_kill (\d+)", re.MULTILINE)
+_OOM_KILLS = re.compile(rb"\noom_kill (\d+)")
 
 
 def host_facts(cpus: Collection[int] | None) -> Facts:
@@ -87,7 +87,8 @@ class OomWatch:
     @staticmethod
     def _count() -> int | None:
         try:
-            match = _OOM_KILLS.search(Path("/proc/vmstat").read_bytes())
+            with open("/proc/vmstat", "rb", buffering=0) as counters:
+                match = _OOM_KILLS.search(counters.read())
         except OSError:
             return None
         return int(match[1]) if match else None

@@ -95,10 +95,12 @@ class Relay:
                 elif self._answer is not None:
                     answer, self._answer, self.request = self._answer, None, None
                     self._shell.to_client(answer)
-                elif self.request or self.client_congested or not (head := requests.head()):
+                elif self.request or self.client_congested or not requests.buffered:
                     return
-                else:
+                elif head := requests.head():
                     self._on_request(head)
+                else:
+                    return
         except ProtocolError as error:
             self._requests = PacketReader()
             self._shell.end(Problem(Kind.BAD_ARGUMENT, f"the client broke the protocol: {error}"))

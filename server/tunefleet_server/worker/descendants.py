@@ -12,6 +12,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _POLL_S = 0.002
 
 _libc = ctypes.CDLL(None)
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")  # Some boards' kernels do not.
 
 
 def adopt_orphans() -> bool:
@@ -29,12 +30,12 @@ def wake_when_parent_dies() -> None:
 
 
 def _prctl(option: int, value: int) -> bool:
-    return bool(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))) == 0)
+    return bool(_libc.prctl(option, ctypes.c_ulong(value), None, None, None) == 0)
 
 
 def children_of(pid: int) -> set[int]:
     children: set[int] = set()
-    if not os.path.exists("/proc/thread-self/children"):  # A kernel option that boards may lack.
+    if not _LISTS_CHILDREN:
         import psutil
 
         with contextlib.suppress(psutil.Error):
@@ -42,7 +43,8 @@ def children_of(pid: int) -> set[int]:
         return children
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
-            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
+            path = f"/proc/{pid}/task/{thread}/children"
+            with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
                 children.update(map(int, file.read().split()))
     return children
 

@@ -19,6 +19,10 @@ from .setup import TEMP_FOLDER
 MAX_ARCHIVE_MEMBERS = 10_000
 MAX_UNPACKED_BYTES = 16 * 1024**3
 
+# `ctypes.CDLL` would define a class at each load.
+_dlopen, _dlerror = ctypes.CDLL(None).dlopen, ctypes.CDLL(None).dlerror
+_dlopen.restype, _dlerror.restype = ctypes.c_void_p, ctypes.c_char_p
+
 
 class SessionFiles:
     """Made before the fork; `folder` is set in each worker."""
@@ -41,6 +45,9 @@ class SessionFiles:
             tvm_ffi.register_global_func(name, function, override=True)
 
     def path(self, name: str) -> str:
+        path = f"{self.folder}/{name}"
+        if name.strip(".") and os.sep not in name and not os.path.islink(path):
+            return path
         path = os.path.realpath(os.path.join(self.folder, name))
         if path != self.folder and not path.startswith(self.folder + os.sep):
             raise ValueError(f"the file name {name!r} leads outside the session's folder")
@@ -55,22 +62,21 @@ class SessionFiles:
         return "".join(f"{folder}/{entry}," for entry in entries if entry != TEMP_FOLDER)
 
     def upload(self, name: str, data: bytes | str) -> None:
-        path = Path(self.path(name))
-        path.unlink(missing_ok=True)  # Writing over a loaded library would crash the worker.
-        path.write_bytes(data.encode() if isinstance(data, str) else data)
+        path = self.path(name)
+        if os.access(path, os.F_OK):
+            os.unlink(path)  # Writing over a loaded library would crash the worker.
+        with open(path, "wb") as file:
+            file.write(data.encode() if isinstance(data, str) else data)
 
     def load_module(self, name: str) -> Any:
         path = self._library(name)
         if path in self._loaded:  # The dynamic loader would hand out the old code by its name.
             path = shutil.copy(path, tempfile.mkdtemp())
         self._loaded.add(path)
-        if path.endswith(".so"):
-            try:
-                # TVM binds lazily, so a missing symbol would kill the worker at the first call.
-                ctypes.CDLL(path)
-            except OSError as error:
-                reason = str(error).replace(self.folder + os.sep, "")
-                raise RuntimeError(f"cannot load {name}: {reason}") from None
+        # TVM binds lazily, so a missing symbol would kill the worker at the first call.
+        if path.endswith(".so") and not _dlopen(os.fsencode(path), os.RTLD_NOW):
+            reason = os.fsdecode(_dlerror()).replace(self.folder + os.sep, "")
+            raise RuntimeError(f"cannot load {name}: {reason}")
         return tvm_ffi.load_module(path)
 
     def linked_bytes(self, name: str) -> bytes:

@@ -17,13 +17,12 @@ import shutil
 import signal
 import socket
 import sys
-import tempfile
 import time
 import traceback
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from . import descendants, serve
+from . import descendants, folders, serve
 from .setup import MAX_MESSAGE_BYTES, Setup
 
 TERM_GRACE_S = 0.3
@@ -32,7 +31,7 @@ KILL_GRACE_S = 3.0
 
 @dataclass
 class _Child:
-    folder: "tempfile.TemporaryDirectory[str]"
+    folder: str
     status: int | None = None
     peak_rss_bytes: int | None = None
 
@@ -59,7 +58,7 @@ class ForkServer:
                 if "fork" in request:
                     self._say(self._fork(*fds))
                 else:
-                    self._say(self._stop(request["stop"], request["patience_s"]))
+                    self._stop(request["stop"], request["patience_s"])
             for pid in self._reap():
                 self._say({"died": pid})
 
@@ -67,11 +66,11 @@ class ForkServer:
         self._control.send(json.dumps(message).encode())
 
     def _fork(self, stream_fd: int, output_fd: int) -> dict[str, Any]:
+        folder = f"{self._setup.folder}/{os.urandom(6).hex()}"
         try:
-            folder = tempfile.TemporaryDirectory(dir=self._setup.folder, ignore_cleanup_errors=True)
             pid = os.fork()
             if pid == 0:
-                self._become_worker(stream_fd, output_fd, folder.name)
+                self._become_worker(stream_fd, output_fd, folder)
         except OSError as error:
             return {"error": str(error)}
         finally:
@@ -99,7 +98,7 @@ class ForkServer:
         finally:
             os._exit(1)
 
-    def _stop(self, pid: int, patience_s: float) -> dict[str, Any]:
+    def _stop(self, pid: int, patience_s: float) -> None:
         child = self._children[pid]
         self._wait(child, patience_s)
         for number, grace_s in ((signal.SIGTERM, TERM_GRACE_S), (signal.SIGKILL, KILL_GRACE_S)):
@@ -110,12 +109,11 @@ class ForkServer:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(pid, signal.SIGKILL)  # All we can do where orphans cannot be adopted.
         gone = descendants.kill_children(self._children.keys(), KILL_GRACE_S)
-        child.folder.cleanup()
-        return {
-            "status": child.status,
-            "peak_rss_bytes": child.peak_rss_bytes,
-            "survived": not gone,
-        }
+        emptied = folders.remove_files(child.folder)
+        self._say(
+            {"status": child.status, "peak_rss_bytes": child.peak_rss_bytes, "survived": not gone}
+        )
+        folders.remove_empty(emptied)
 
     def _wait(self, child: _Child, seconds: float) -> None:
         deadline = time.monotonic() + seconds

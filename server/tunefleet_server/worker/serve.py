@@ -52,6 +52,7 @@ class Server:
             os._exit(status)  # Destructors may hang on a broken driver, and nothing needs them.
 
     def _settle(self, folder: str) -> None:
+        os.mkdir(folder, 0o700)
         os.chdir(folder)
         os.mkdir(TEMP_FOLDER)
         self._files.folder = folder
