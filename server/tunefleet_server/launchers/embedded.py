@@ -72,9 +72,9 @@ class EmbeddedWorker(Worker):
             self._stream_copy.shutdown(socket.SHUT_RDWR)
 
     async def stop(self, patience_s: float) -> Ending:
-        self.hang_up()
         if patience_s:  # The fork server would only be waiting.
             self._launcher.fork_spare()
+        self.hang_up()
         stopped = self._forks.ask({"stop": self.pid, "patience_s": patience_s})
         reply = await self._forks.answer(stopped, patience_s + STOP_TIMEOUT_S)
         self.release()
