@@ -49,10 +49,7 @@ Argument = Operand | int | float
 def parse_argument(value: object) -> Argument:
     """Raises `SessionFailed` with a `dynamic_shape` report, and otherwise `ValueError`."""
     if isinstance(value, str):
-        text = value.strip().strip("'\"")
-        if not _NUMBER.fullmatch(text):
-            return _from_spec(text)
-        value = int(text) if text.lstrip("+-").isdecimal() else float(text)
+        return _from_text(value)
     if isinstance(value, numbers.Integral):
         if not -(2**63) <= int(value) < 2**63:
             raise ValueError(f"{value} does not fit in 64 bits")
@@ -63,6 +60,13 @@ def parse_argument(value: object) -> Argument:
 
 
 @functools.lru_cache(maxsize=256)  # A batch repeats a few specs many times.
+def _from_text(given: str) -> Argument:
+    text = given.strip().strip("'\"")
+    if not _NUMBER.fullmatch(text):
+        return _from_spec(text)
+    return parse_argument(int(text) if text.lstrip("+-").isdecimal() else float(text))
+
+
 def _from_spec(text: str) -> Operand:
     match = _SPEC.fullmatch(text)
     if not match:

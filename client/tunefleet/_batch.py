@@ -15,7 +15,7 @@ from tunefleet_protocol.report import Kind, Report
 from ._broker import Broker
 from ._failure import SessionFailed
 from ._lease import Lease, Terms, WaitRanOut, acquire
-from ._threads import in_thread
+from ._threads import CallThread
 from ._timing import FUNCTIONS, run_trial
 from ._trial import Measurement, Trial
 
@@ -77,15 +77,17 @@ class Batch:
             await asyncio.wait([self._feeder])
 
     async def _feed(self) -> None:
+        reader = CallThread()  # It reads files, and the user's iterator may even be compiling.
         try:
             async with asyncio.TaskGroup() as tasks:
-                # In a thread: files are read, and the user's iterator may even be compiling.
-                while trials := await in_thread(self._read, await self._room()):
+                while trials := await reader.call(self._read, await self._room()):
                     for index, trial in trials:
                         self._unfinished += 1
                         tasks.create_task(self._finish(index, trial))
         except ExceptionGroup as group:
             self._error = group.exceptions[0]
+        finally:
+            reader.close()
 
     async def _room(self) -> int:
         while True:

@@ -4,7 +4,6 @@ import os
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from tunefleet_protocol.report import Blame, Kind, Report, make_report
@@ -88,10 +87,10 @@ def prepare(
         return failure.report
     except ValueError as error:
         return make_report(Kind.BAD_ARGUMENT, str(error))
-    path = Path(os.path.expanduser(module))
+    path = os.path.expanduser(module).rstrip("/")
     try:
         with open(path, "rb", buffering=0) as file:
-            return Trial(path.name, file.read(), arguments, method)
+            return Trial(os.path.basename(path), file.read(), arguments, method)
     except OSError as error:
         hint = "Give the path of a file that `export_library` wrote."
         message = f"cannot read {path}: {error.strerror}"

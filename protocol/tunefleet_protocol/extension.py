@@ -207,7 +207,7 @@ def parse_from_tracker(payload: bytes) -> FromTracker | None:
 def _parse(adapter: TypeAdapter[Any], payload: bytes) -> Any:
     """The message, or None for a type that a later release added."""
     try:
-        return adapter.validate_json(payload)
+        return adapter.validator.validate_json(payload)
     except ValidationError as error:
         if error.errors(include_input=False)[0]["type"] == "union_tag_invalid":
             return None

@@ -32,11 +32,12 @@ class Replies:
         start, size = 0, len(buffer)
         while self.due and start + PREFIX.size <= size:
             length, code = PREFIX.unpack_from(buffer, start)
-            check_prefix(length, code)
+            if code != _RETURN or not 4 <= length <= MAX_REPLY_BYTES:
+                check_prefix(length, code)
             end = start + 8 + length
             if end > size:
                 break
-            if code == _EXCEPTION and self.first_error is None:
+            if code != _RETURN and self.first_error is None:
                 self.first_error = len(self.packets)
             self.packets.append(bytes(buffer[start:end]))
             self.due -= 1

@@ -3,6 +3,7 @@
 import math
 import re
 import struct
+from functools import lru_cache
 from typing import NamedTuple
 
 from .errors import ProtocolError
@@ -90,9 +91,14 @@ class Tensor(NamedTuple):
 
 
 def encode_tensor(tensor: Tensor) -> bytes:
-    ndim = len(tensor.shape)
-    fixed = _BEFORE_SHAPE.pack(tensor.data, *tensor.device, ndim, *tensor.dtype)
-    return fixed + struct.pack(f"<{ndim}qQ", *tensor.shape, tensor.byte_offset)
+    return tensor.data.to_bytes(8, "little") + _encode_all_but_address(tensor[1:])
+
+
+@lru_cache(maxsize=256)
+def _encode_all_but_address(rest: tuple[Device, DType, tuple[int, ...], int]) -> bytes:
+    device, dtype, shape, byte_offset = rest
+    fixed = _BEFORE_SHAPE.pack(0, *device, len(shape), *dtype)
+    return fixed[8:] + struct.pack(f"<{len(shape)}qQ", *shape, byte_offset)
 
 
 def decode_tensor(data: bytes, offset: int) -> tuple[Tensor, int]:

@@ -148,6 +148,11 @@ _READERS = {
     dialect: {code: form.read for code, form in formats.values()} | _ALSO_READ[dialect]
     for dialect, formats in _FORMATS.items()
 }
+_WRITERS = {
+    dialect: {kind: (_I32.pack(code), form.write) for kind, (code, form) in formats.items()}
+    for dialect, formats in _FORMATS.items()
+}
+_LEGACY = Dialect.LEGACY
 
 
 def type_code(dialect: Dialect, value: Value) -> int:
@@ -155,13 +160,13 @@ def type_code(dialect: Dialect, value: Value) -> int:
 
 
 def encode_values(dialect: Dialect, values: Sequence[Value]) -> bytes:
-    formats = _FORMATS[dialect]
+    writers = _WRITERS[dialect]
     parts = [_I32.pack(len(values))]
-    bodies = [] if dialect is Dialect.LEGACY else parts
+    bodies = [] if dialect is _LEGACY else parts
     for value in values:
-        code, form = formats[type(value)]
-        parts.append(_I32.pack(code))
-        bodies.append(form.write(value))
+        code, write = writers[type(value)]
+        parts.append(code)
+        bodies.append(write(value))
     return b"".join(parts if bodies is parts else parts + bodies)
 
 
@@ -171,7 +176,7 @@ def decode_values(dialect: Dialect, data: bytes, offset: int = 0, missing: int =
     `missing` says how many more bytes the packet has than `data` holds. A final string or byte
     string that runs into them comes back cut short.
     """
-    readers, codes_first = _READERS[dialect], dialect is Dialect.LEGACY
+    readers, codes_first = _READERS[dialect], dialect is _LEGACY
     values = []
     try:
         (count,) = _I32.unpack_from(data, offset)

@@ -36,25 +36,25 @@ class ExtendedPeer:
 
     def handle(self, message: extension.ToTracker) -> None:
         scheduler, now = self._hub.scheduler, time.monotonic()
-        match message:
-            case extension.Beat():
-                self._line.send(_BEAT)
+        match message:  # The commonest first.
+            case extension.SessionUpdate() if self._device:
+                self._update_session(self._device, message, now)
+            case extension.Offer() if self._device:
+                self._switchboard.forget(self)
+                scheduler.offer(self._device, Offer(message.match_key, message.session), now)
             case extension.Request():
                 self._request(message, now)
+            case extension.Beat():
+                self._line.send(_BEAT)
             case extension.Cancel():
                 if self._client:
                     scheduler.cancel(self._client, message.id)
             case extension.Announce():
                 self._announce(message, now)
-            case _ if self._device is None:
-                raise ProtocolError(f"{message.op} before announce")
-            case extension.Offer():
-                self._switchboard.forget(self)
-                scheduler.offer(self._device, Offer(message.match_key, message.session), now)
-            case extension.Withhold():
+            case extension.Withhold() if self._device:
                 self._withhold(self._device, message, now)
-            case extension.SessionUpdate():
-                self._update_session(self._device, message, now)
+            case _:
+                raise ProtocolError(f"{message.op} before announce")
 
     def heard(self) -> None:
         if self._device and self._device.silent:
