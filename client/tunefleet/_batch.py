@@ -5,8 +5,8 @@ tracker at all times, so that a device that comes free has its next trial at onc
 """
 
 import asyncio
-import itertools
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,6 +43,8 @@ class Batch:
         self._broker = broker
         self._terms = terms
         self._trials = enumerate(trials)
+        self._unstarted: deque[tuple[int, Trial | Report]] = deque()
+        self._all_read = False
         self._retries = retries
         self._unfinished = 0
         self._running = 0
@@ -80,10 +82,13 @@ class Batch:
         reader = CallThread()  # It reads files, and the user's iterator may even be compiling.
         try:
             async with asyncio.TaskGroup() as tasks:
-                while trials := await reader.call(self._read, await self._room()):
-                    for index, trial in trials:
-                        self._unfinished += 1
-                        tasks.create_task(self._finish(index, trial))
+                while not self._all_read:
+                    reading = tasks.create_task(reader.call(self._read, await self._room()))
+                    while not reading.done():  # The next job may be long in coming.
+                        await asyncio.wait([reading], timeout=GATHER_S)
+                        while self._unstarted:
+                            self._unfinished += 1
+                            tasks.create_task(self._finish(*self._unstarted.popleft()))
         except ExceptionGroup as group:
             self._error = group.exceptions[0]
         finally:
@@ -101,17 +106,15 @@ class Batch:
             self._room_changed.clear()
             await self._room_changed.wait()
 
-    def _read(self, count: int) -> list[tuple[int, Trial | Report]]:
+    def _read(self, count: int) -> None:
         """If the iterator raises, the trials before that still finish."""
-        trials, deadline = [], time.monotonic() + GATHER_S
         try:
-            for trial in itertools.islice(self._trials, count):
-                trials.append(trial)
-                if time.monotonic() > deadline:
-                    break
+            for _ in range(count):
+                self._unstarted.append(next(self._trials))
+        except StopIteration:
+            self._all_read = True
         except Exception as error:
-            self._error = error
-        return trials
+            self._error, self._all_read = error, True
 
     async def _finish(self, index: int, trial: Trial | Report) -> None:
         result = trial if isinstance(trial, Report) else await self._measure(trial)

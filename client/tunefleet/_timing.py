@@ -160,22 +160,22 @@ class _Timing:
             except RemoteError as error:
                 if f"Cannot find {names[0]}" not in str(error):
                     raise
-        else:
-            # Old evaluators crash on a name that the module lacks, so ask first.
-            searches = [
-                (f"find {name} in {self._file_name}", self._call(GET_FUNCTION, module, name, False))
-                for name in names
-            ]
-            replies = await self._lease.ask(fills + searches)
-            for name, reply in zip(names, replies[len(fills) :], strict=True):
-                if result_of(self._dialect, reply):
-                    return name, await self._old_evaluator_of(module, name)
+                fills = []
+        # Old evaluators crash on a name that the module lacks, so ask first.
+        searches = [
+            (f"find {name} in {self._file_name}", self._call(GET_FUNCTION, module, name, False))
+            for name in names
+        ]
+        replies = await self._lease.ask(fills + searches)
+        for name, reply in zip(names, replies[len(fills) :], strict=True):
+            if result_of(self._dialect, reply):
+                return name, await self._evaluator_of_any_release(module, name)
         self._lease.operation = f"find {names[0]} in {self._file_name}"
         hint = "Name a function that it exports, and build it with the device's TVM release."
         message = f"{self._file_name} has no function {names[0]!r}"
         raise self._lease.failure(make_report(Kind.BAD_MODULE, message, hint=hint))
 
-    async def _old_evaluator_of(self, module: ModuleRef, name: str) -> int:
+    async def _evaluator_of_any_release(self, module: ModuleRef, name: str) -> int:
         try:
             return await self._evaluator_of(module, name, [])
         except RemoteError as error:

@@ -87,6 +87,8 @@ async def dial(address: Address, unacknowledged_s: int = SESSION_UNACKNOWLEDGED_
 @functools.lru_cache(maxsize=1024)
 def _spelled_out(address: Address) -> _Targets:
     """Empty unless the host is an IP address."""
+    if "%" in address.host:  # An interface gets a new number each time that it is plugged in.
+        return []
     try:
         found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
     except (OSError, UnicodeError):

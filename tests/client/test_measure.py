@@ -6,14 +6,16 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 
 from tests.client.fake_device import SECONDS, FakeDevice
-from tests.support import wait_until
+from tests.support import PATIENCE_S, wait_until
 from tests.support.kernels import build_add_one
-from tunefleet import AsyncFleet, Measurement, _lease
+from tunefleet import AsyncFleet, Fleet, Measurement, _lease
+from tunefleet._channel import Channel
 from tunefleet_protocol.values import Dialect
 
 VECTORS = ["float32[1024]", "float32[1024]"]
@@ -117,6 +119,51 @@ def test_waiting_behind_ones_own_trials_is_not_a_failure(fleet, kernel):
     results = list(fleet.measure_many("board@left", [(kernel("nap"), [])] * 2, number=7, wait=1))
     assert [type(result) for _, result in results] == [Measurement] * 2
     assert results[1][1].queued_s > 1.5
+
+
+@pytest.mark.parametrize("flags", [(), ("--via-tracker",)], ids=["direct", "relayed"])
+def test_a_trial_takes_four_round_trips(lab, add_one_so, monkeypatch, flags):
+    tracker = lab.tracker()
+    lab.server(*flags, tracker=tracker)
+    sent, send = [], Channel.send
+    monkeypatch.setattr(Channel, "send", lambda *both: sent.append(both[1]) or send(*both))
+    assert Fleet(tracker.address).measure("dev", add_one_so, VECTORS).mean > 0
+    assert len([data for data in sent if data]) == 4
+
+
+def test_a_missing_function_is_named(fleet, kernel):
+    report = fleet.measure("board", kernel("noop"), VECTORS, function="absent")
+    assert report.message == "noop.so has no function 'absent'"
+    assert report.operation == "find absent in noop.so"
+
+
+def test_the_first_failure_among_requests_sent_together_is_reported(fleet):
+    report = fleet.measure("board", __file__, ["int8[4]", f"int8[{2**50}]"])
+    assert (report.kind, report.operation) == ("out_of_memory", "allocate 1.1 PB on cpu:0")
+
+
+def test_a_job_source_keeps_its_thread(fleet, kernel):
+    """TVM's `with target:` is thread-local."""
+    scope = threading.local()
+
+    def jobs():
+        scope.module = kernel("noop")
+        for _ in range(8):
+            yield scope.module, []
+
+    assert [type(each) for _, each in fleet.measure_many("board", jobs())] == [Measurement] * 8
+
+
+def test_a_slow_job_source_does_not_hold_back_what_it_has_made(fleet, kernel):
+    first_result = threading.Event()
+
+    def jobs():
+        yield kernel("noop"), []
+        assert first_result.wait(PATIENCE_S)
+
+    for _, result in fleet.measure_many("board", jobs()):
+        assert isinstance(result, Measurement)
+        first_result.set()
 
 
 def test_a_failing_job_source_loses_no_earlier_result(fleet, kernel):

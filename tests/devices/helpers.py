@@ -6,10 +6,9 @@ import signal
 from pathlib import Path
 
 import psutil
-import pytest
 
-from tests.support import unavailable, wait_until
-from tunefleet_protocol.report import find_report
+from tests.support import stock_client, unavailable, wait_until
+from tunefleet_protocol.report import Report
 
 
 def prepared(part):
@@ -21,34 +20,12 @@ def prepared(part):
 
 
 def request(tracker, key, timeout=0):
-    from tvm import rpc
-
     tracker.wait_for_free(key)
-    return rpc.connect_tracker(tracker.host, tracker.port).request(key, session_timeout=timeout)
-
-
-def load(session, library):
-    session.upload(str(library))
-    return session.load_module(library.name)
-
-
-def check_add_one(session, library):
-    import numpy
-    import tvm
-
-    given = numpy.random.default_rng(0).random(1024, dtype="float32")
-    a = tvm.runtime.tensor(given, session.cpu())
-    b = tvm.runtime.empty((1024,), "float32", session.cpu())
-    load(session, library)["main"](a, b)
-    numpy.testing.assert_array_equal(b.numpy(), given + 1)
+    return stock_client.request(tracker, key, session_timeout=timeout)
 
 
 def report_of(action):
-    with pytest.raises(Exception, match="tunefleet-report") as raised:
-        action()
-    report = find_report(str(raised.value))
-    del raised  # Its traceback would keep the session open.
-    return report
+    return Report(**stock_client.failure_of(action))
 
 
 def devices(tracker):

@@ -9,8 +9,9 @@ import pytest
 
 from tests.support import require_tool, wait_until
 from tests.support.kernels import build_add_one, build_faulty
+from tests.support.stock_client import assert_adds_one, load
 
-from .helpers import check_add_one, load, prepared, report_of, request, wait_for_state
+from .helpers import prepared, report_of, request, wait_for_state
 
 CHECKOUT = Path(__file__).parents[2]
 TARGET = {"kind": "llvm", "mtriple": "aarch64-linux-gnu"}
@@ -53,7 +54,7 @@ def test_the_board_describes_itself(tracker):
 def test_a_cross_compiled_kernel_gives_the_right_result(tracker, tmp_path):
     compiler = require_tool("aarch64-linux-gnu-g++")
     library = build_add_one(tmp_path / "add_one.so", target=TARGET, cc=compiler)
-    check_add_one(request(tracker, "arm"), library)
+    assert_adds_one(request(tracker, "arm"), library)
 
 
 def test_a_crash_is_reported_and_the_board_returns(tracker, tmp_path):

@@ -14,12 +14,11 @@ import pytest
 
 from tests.support import files_under, wait_until
 from tests.support.daemons import TUNEFLEET, run_cli
+from tests.support.stock_client import assert_adds_one, load
 
 from .helpers import (
-    check_add_one,
     devices,
     is_alive,
-    load,
     report_of,
     request,
     runtime_processes,
@@ -110,7 +109,7 @@ def test_a_phone_is_keyed_by_model_named_by_serial_and_runs_kernels(
     assert device["facts"].items() >= (expected | {"can_link": False}).items()
     server = runtime_processes(phone.daemon)[0]
     for _ in range(2):
-        check_add_one(request(tracker, phone.key), add_one_so)
+        assert_adds_one(request(tracker, phone.key), add_one_so)
     assert is_alive(server)
     assert adb("forward", "--list").strip() == ""
     listening = {row.split()[3] for row in phone.host.run("ss", "-ltnH").stdout.splitlines()}
@@ -174,7 +173,7 @@ def test_a_phone_lost_in_a_session_returns_clean(phone, tracker, adb, faulty_so,
         wait_for_state(tracker, phone.serial, "offline", "adb does not see it")
         wait_until(lambda: "List of devices" in adb("devices"))
         phone.plug_in()
-    check_add_one(request(tracker, phone.key), add_one_so)
+    assert_adds_one(request(tracker, phone.key), add_one_so)
     assert [each["name"] for each in devices(tracker).values() if each["key"] == phone.key] == [
         phone.serial
     ]
@@ -209,11 +208,11 @@ def test_a_phone_with_two_links_counts_once_and_needs_only_one(phone, tracker, a
     second = f"[{phone.host.ip6}]:5555"
     phone.plug_in(second)
     assert adb("-s", second, "shell", "echo up").strip() == "up"
-    check_add_one(request(tracker, phone.key), add_one_so)
+    assert_adds_one(request(tracker, phone.key), add_one_so)
     old_server = runtime_processes(phone.daemon)[0]
     phone.unplug()
     wait_until(lambda: not is_alive(old_server) and len(runtime_processes(phone.daemon)) == 2)
-    check_add_one(request(tracker, phone.key), add_one_so)
+    assert_adds_one(request(tracker, phone.key), add_one_so)
     assert [each["key"] for each in devices(tracker).values()].count(phone.key) == 1
     phone.unplug(second)
 
@@ -268,11 +267,11 @@ def test_a_stuck_phone_delays_no_other(phone, new_phone, tracker, add_one_so):
     phone.adbd().send_signal(signal.SIGSTOP)
     other = new_phone()
     other.plug_in()
-    check_add_one(request(tracker, other.key), add_one_so)
+    assert_adds_one(request(tracker, other.key), add_one_so)
     wait_for_state(tracker, phone.serial, "offline", "does not answer over adb")
-    check_add_one(request(tracker, other.key), add_one_so)
+    assert_adds_one(request(tracker, other.key), add_one_so)
     phone.adbd().send_signal(signal.SIGCONT)
-    check_add_one(request(tracker, phone.key), add_one_so)
+    assert_adds_one(request(tracker, phone.key), add_one_so)
 
 
 def test_a_stopped_gateway_leaves_nothing_running(phone, tracker, gateway, start_gateway):

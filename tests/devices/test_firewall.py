@@ -6,7 +6,9 @@ import sys
 import numpy
 import pytest
 
-from .helpers import check_add_one, load, report_of, request, wait_for_state
+from tests.support.stock_client import assert_adds_one, load
+
+from .helpers import report_of, request, wait_for_state
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +41,7 @@ def test_a_stock_client_reaches_a_server_that_listens_on_no_port(
 ):
     assert wait_for_state(tracker, "hidden", "free")["relayed"]
     assert board.run("ss", "-ltnH").stdout == ""
-    check_add_one(request(tracker, "hidden"), add_one_so)
+    assert_adds_one(request(tracker, "hidden"), add_one_so)
 
 
 def test_a_tensor_larger_than_every_buffer_crosses_both_ways(server, tracker):
@@ -61,7 +63,7 @@ def test_reports_come_through_the_relay(server, tracker, faulty_so, kernel, time
 def test_a_native_server_can_hide_too(lab, tracker, board, tvm_rpc, add_one_so):
     flags = ("--via-tracker", "--tvm-rpc", tvm_rpc, "--name", "native")
     lab.server(*flags, tracker=tracker, key="native", prefix=board.prefix)
-    check_add_one(request(tracker, "native"), add_one_so)
+    assert_adds_one(request(tracker, "native"), add_one_so)
 
 
 def test_a_stock_server_uses_the_tracker_as_its_proxy(lab, tracker, board, add_one_so):
@@ -69,4 +71,4 @@ def test_a_stock_server_uses_the_tracker_as_its_proxy(lab, tracker, board, add_o
     command = (sys.executable, "-m", "tvm.exec.rpc_server", *proxy, "--key", "stock")
     lab.start(*board.prefix, *command, env={"TMPDIR": lab.folder})
     for _ in range(2):
-        check_add_one(request(tracker, "stock"), add_one_so)
+        assert_adds_one(request(tracker, "stock"), add_one_so)

@@ -9,12 +9,11 @@ import pytest
 
 from tests.support import files_under, wait_until
 from tests.support.daemons import run_cli
+from tests.support.stock_client import assert_adds_one, load
 
 from .helpers import (
-    check_add_one,
     devices,
     is_alive,
-    load,
     report_of,
     request,
     runtime_processes,
@@ -48,7 +47,7 @@ def inner_server(server, tracker):
 
 
 def test_runs_a_kernel_to_the_right_result(server, tracker, add_one_so):
-    check_add_one(request(tracker, "native"), add_one_so)
+    assert_adds_one(request(tracker, "native"), add_one_so)
 
 
 def test_status_has_the_facts(server, tracker):
@@ -121,7 +120,7 @@ def test_a_dead_inner_server_is_replaced(server, tracker, add_one_so):
     dead.kill()
     wait_until(lambda: runtime_processes(server)[:1] not in ([], [dead]))
     wait_until(lambda: not is_alive(dead) and len(runtime_processes(server)) == 2)
-    check_add_one(request(tracker, "native"), add_one_so)
+    assert_adds_one(request(tracker, "native"), add_one_so)
 
 
 @pytest.mark.parametrize("kernel", ["noop", "segfault"])
@@ -135,7 +134,7 @@ def test_a_frozen_inner_server_is_replaced(server, tracker, kernels, add_one_so,
     else:  # It holds the connection and logs nothing.
         assert report_of(function).message == "the inner server froze"
     del function
-    check_add_one(request(tracker, "native"), add_one_so)
+    assert_adds_one(request(tracker, "native"), add_one_so)
     assert not is_alive(frozen)
 
 

@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from tests.support.daemons import run_cli
+from tests.support.stock_client import assert_adds_one, load
 
-from .helpers import check_add_one, load, report_of, request, wait_for_state
+from .helpers import report_of, request, wait_for_state
 
 STOCK_SERVER = (
     f"{shlex.quote(sys.executable)} -m tvm.exec.rpc_server "
@@ -26,14 +27,14 @@ def test_the_stock_server_links_runs_and_comes_back_from_a_crash(lab, add_one_ta
     )
     keeper = server.descendants()[0]
     for _ in range(2):
-        check_add_one(request(tracker, "dev"), add_one_tar)
+        assert_adds_one(request(tracker, "dev"), add_one_tar)
     tracker.wait_for_free("dev")
     assert server.descendants()[0] == keeper, "a clean session must not cost a restart"
 
     report = report_of(load(request(tracker, "dev"), faulty_so)["segfault"])
     assert (report.kind, report.signal) == ("crash", "SIGSEGV")
     # By itself, the stock server would now hang every client.
-    check_add_one(request(tracker, "dev"), add_one_tar)
+    assert_adds_one(request(tracker, "dev"), add_one_tar)
     assert server.stop() == 0
     assert list(server.work_dir.iterdir()) == []
 

@@ -14,6 +14,7 @@ from tunefleet_protocol.errors import ProtocolError
 from tunefleet_protocol.frames import frame
 from tunefleet_protocol.handshake import Greeting, split_greeting
 from tunefleet_protocol.packets import HEAD_BYTES, Code, Head
+from tunefleet_protocol.replies import RemoteError, Replies, address_in
 from tunefleet_protocol.report import Kind, make_report
 from tunefleet_protocol.tensors import Device, DType, Tensor
 from tunefleet_protocol.values import (
@@ -63,6 +64,32 @@ def test_a_greeting_comes_back_with_whole_seconds(key, timeout_s, following):
     assert Greeting.parse(text) == Greeting("client", key, timeout_s and math.ceil(timeout_s))
     assert rest == following
     assert not any(split_greeting(data[:end]) for end in range(len(data)))
+
+
+@given(dialects, st.lists(st.tuples(st.booleans(), st.text()), min_size=1), cuts)
+def test_replies_survive_any_split_and_leave_what_is_not_due(dialect, answers, points):
+    sent = [
+        packets.packet(dialect, Code.EXCEPTION if failed else Code.RETURN, text)
+        for failed, text in answers
+    ]
+    replies, buffer = Replies(len(sent)), bytearray()
+    for piece in cut(b"".join(sent) + packets.SHUTDOWN, points):
+        buffer += piece
+        replies.take_from(buffer)
+    assert (replies.packets, buffer) == (sent, packets.SHUTDOWN)
+    assert replies.first_error == next((n for n, (failed, _) in enumerate(answers) if failed), None)
+
+
+@given(dialects, st.one_of(*scalars, *pointers, devices, dtypes, tensors))
+def test_only_a_pointer_is_taken_for_an_address(dialect, value):
+    for reply in (packets.packet(dialect, Code.RETURN, value), packets.call_result(dialect, value)):
+        if isinstance(value, Pointer):
+            assert address_in(dialect, reply) == value.address
+        else:
+            with pytest.raises(ProtocolError, match="expected a Pointer"):
+                address_in(dialect, reply)
+    with pytest.raises(RemoteError):
+        address_in(dialect, packets.packet(dialect, Code.EXCEPTION, value))
 
 
 @given(dialects, value_lists)

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -51,6 +52,23 @@ def test_a_clean_end_leaves_nothing(littered):
     close(remote)
     connect(server)  # Served only after the clean-up.
     assert is_gone(detached) and not files_of(server)
+
+
+def test_a_sessions_folder_goes_whole_and_its_links_are_not_followed(lab, tmp_path, add_one_so):
+    kept = tmp_path / "kept"
+    kept.mkdir()
+    (kept / "file").write_text("precious")
+    remote = connect(lab.server())
+    folder = Path(str(remote.get_function("tvm.rpc.server.workpath")("")))
+    (folder / "a/b").mkdir(parents=True)
+    (folder / "a/b/file").touch()
+    (folder / "a/b").chmod(0)
+    (folder / "folder").symlink_to(kept)
+    (folder / "file").symlink_to(kept / "file")
+    assert "outside" in failure_of(remote.upload, str(add_one_so), "file")["message"]
+    close(remote)
+    wait_until(lambda: not folder.exists())
+    assert (kept / "file").read_text() == "precious"
 
 
 def test_a_crash_is_noticed_though_a_descendant_holds_the_socket(littered):

@@ -120,6 +120,16 @@ def test_a_report_made_while_the_tracker_was_away_is_stored_once_and_only_from_i
     assert unseen["started_at"] < before["started_at"] - 30
 
 
+def test_a_running_session_reaches_the_disk_unasked_with_its_unknowns_null(lab):
+    tracker = lab.tracker()
+    server = OurServer(tracker, "board")
+    OurPeer(tracker).take("board")
+    query = "SELECT id, outcome, user, ended_at, kind, report FROM sessions"
+    with opened(tracker.state_dir) as database:
+        rows = wait_until(lambda: database.execute(query).fetchall())
+    assert rows == [(server.session, "running", None, None, None, None)]
+
+
 def test_a_broken_database_stops_neither_matching_nor_reports(lab, tmp_path):
     (tmp_path / FILE_NAME).write_bytes(b"not a database" * 100)
     tracker = lab.tracker(state_dir=tmp_path)
