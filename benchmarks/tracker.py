@@ -22,7 +22,7 @@ MANY = 10_000
 FEW = 100
 BATCH = 50
 SAMPLES = 5
-TURNS = 9
+TURNS = 15
 DRAIN_S = 0.6
 """After a turn: for the requests in flight, and for history to be written."""
 LONG_RUN_SESSIONS = 1_000_000
