@@ -162,7 +162,7 @@ class Lease:
                 raise
         if (position := replies.first_error) is not None:
             self.operation = operations[position]
-            result_of(self.caller.dialect, replies.packets[position])
+            result_of(self.caller.dialect, replies.packets[position])  # Raises it.
         return replies.packets
 
     def cut(self) -> None:

@@ -10,6 +10,7 @@ from tests.support import PATIENCE_S, wait_until
 from tests.support.daemons import TUNEFLEET, clean_environment
 from tests.support.network import SUBNET, Network
 from tunefleet import Fleet, Measurement
+from tunefleet._tracker import Tracker
 
 
 def start_fleet(lab, *names):
@@ -33,6 +34,24 @@ def test_a_tracker_restart_loses_no_work(lab, kernel):
     results += batch
     assert sorted(index for index, _ in results) == list(range(6))
     assert {type(result) for _, result in results} == {Measurement}
+
+
+def test_a_frozen_tracker_is_dialled_again(lab, kernel, monkeypatch):
+    tracker, _ = start_fleet(lab, "only")
+    fleet, frozen = Fleet(tracker.address), psutil.Process(tracker.pid)
+    open_line, dials = Tracker.open_line, []
+
+    async def freeze_after_first_dial(self):
+        if dials:
+            frozen.resume()
+        dials.append(line := await open_line(self))
+        if len(dials) == 1:
+            frozen.suspend()
+        return line
+
+    monkeypatch.setattr(Tracker, "open_line", freeze_after_first_dial)
+    assert isinstance(fleet.measure("dev", kernel("noop"), wait=PATIENCE_S), Measurement)
+    assert len(dials) == 2
 
 
 def test_a_tracker_that_stays_away_ends_the_wait(lab, kernel):
