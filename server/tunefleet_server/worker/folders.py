@@ -1,7 +1,7 @@
 """Removing a session's folder, whatever the session made of it.
 
 The fork server does this after each fork, when every page that it writes to must first be copied.
-`shutil.rmtree` touches so many that it would take a tenth of a small trial.
+`shutil.rmtree` touches so many that it would add a millisecond to each session.
 """
 
 import contextlib
