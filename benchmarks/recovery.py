@@ -1,13 +1,12 @@
 """How soon a device is back after something goes wrong, and whether relaying holds up grants."""
 
-import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.results import Row
+from benchmarks.results import Row, p99
 from benchmarks.stacks import KEY, seconds
 from benchmarks.tracker_peers import Crowd, Peer, ask_all
 from tests.support import PATIENCE_S, wait_until
@@ -83,9 +82,9 @@ def relay_row(lab, module) -> Row:
             ask_all(devices, Peer.offer)
             time.sleep(0.004)  # An even pace, or the quick moments would outvote the stalls.
     assert sender.process.poll() == 0, sender.log()
-    p99 = statistics.quantiles(latencies, n=100, method="inclusive")[-1]
+    worst = p99(latencies)
     work = "P99 grant latency while 1 GiB is relayed up and down"
-    return Row(work, "ms", [p99], goal="under 50 ms", met=p99 < 50)
+    return Row(work, "ms", [worst], goal="under 50 ms", met=worst < 50)
 
 
 def run() -> Iterator[Row]:

@@ -47,5 +47,9 @@ class Row:
         return f"{text} ({_figure(low)} to {_figure(high)})"
 
 
+def p99(samples: Sequence[float]) -> float:
+    return statistics.quantiles(samples, n=100, method="inclusive")[-1]
+
+
 def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from benchmarks.results import HEADER, Row
+from benchmarks.results import HEADER, Row, p99
 from benchmarks.tracker_peers import Crowd, Peer, Traffic, ask_all, port_in
 from tests.support.daemons import Lab
 from tunefleet_protocol.frames import TrackerCode
@@ -192,8 +192,7 @@ def _polled(tracker, crowd):
             device.offer()  # Wakes the event stream's reader.
         for poller in pollers:
             poller.result()
-    p99 = statistics.quantiles(latencies, n=100, method="inclusive")[-1]
-    return {"p99": p99, "memory": _memory_mib(tracker)}
+    return {"p99": p99(latencies), "memory": _memory_mib(tracker)}
 
 
 def _poll_http(url, done):

@@ -8,7 +8,6 @@ import asyncio
 import math
 import socket
 
-from tunefleet_protocol.handshake import split_greeting
 from tunefleet_protocol.replies import Replies
 from tunefleet_system import tcp
 
@@ -19,7 +18,7 @@ class Channel:
     """A `Stream` that reads ahead, except that large buffers are filled straight from the socket.
 
     One watch on the socket and one timer serve a whole session. The loop's own `sock_recv` and
-    `asyncio.timeout` set up theirs at each use, which would be a third of a trial's cost.
+    `asyncio.timeout` would set up theirs at each of a trial's many waits.
     """
 
     def __init__(self, sock: socket.socket) -> None:
@@ -47,12 +46,6 @@ class Channel:
         if sent < len(data):
             async with asyncio.timeout_at(None if self._deadline == math.inf else self._deadline):
                 await self._loop.sock_sendall(self._socket, memoryview(data)[sent:])
-
-    async def receive_greeting(self) -> None:
-        while not (parts := split_greeting(bytes(self._unread))):
-            await self._readable()
-            self._read_ahead()
-        self._unread[:] = parts[1]
 
     async def receive_replies(self, replies: Replies) -> None:
         if self._unread:

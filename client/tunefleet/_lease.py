@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from tunefleet_protocol import packets
-from tunefleet_protocol.caller import Caller
+from tunefleet_protocol.caller import Caller, receive_greeting
 from tunefleet_protocol.errors import ProtocolError
 from tunefleet_protocol.explain import explain
 from tunefleet_protocol.extension import MAX_NAME_CHARS
@@ -42,8 +42,6 @@ INQUIRY_S = 3.0
 _INQUIRY_PAUSE_S = 0.2
 _INQUIRY_ROUNDS = 5
 
-BREAKS = (RemoteError, OSError, ProtocolError)
-"""How a request can fail."""
 Request = tuple[str, bytes]
 """An operation in words, and its packet."""
 
@@ -118,12 +116,12 @@ class Lease:
         if dialect := self._early_dialect:
             data += packets.INIT_SERVER + _look_ups(dialect, self._look_up)
         await self._channel.send(data)
-        await self._channel.receive_greeting()
+        await receive_greeting(self._channel)
 
     async def start(self) -> None:
         self.operation = "start the session"
         self._channel.allow(min(STARTUP_S, self.remaining_s or math.inf))
-        try:
+        async with self.reporting():
             if dialect := self._early_dialect:
                 self.caller = Caller(self._channel, dialect)
                 _, *found = await self._answers([self.operation] * (1 + len(self._look_up)))
@@ -134,8 +132,6 @@ class Lease:
                 found = await self._answers([self.operation] * len(self._look_up))
             for name, reply in zip(self._look_up, found, strict=True):
                 self.functions[name] = address_in(dialect, reply)
-        except BREAKS as error:
-            raise await self.failure_from(error) from None
         self._channel.allow(self.remaining_s)
         self.operation = None
 
@@ -181,13 +177,10 @@ class Lease:
         """Turns each way in which the block's requests can fail into `SessionFailed`."""
         try:
             yield
-        except BREAKS as error:
-            raise await self.failure_from(error) from None
-
-    async def failure_from(self, error: Exception) -> SessionFailed:
-        if isinstance(error, RemoteError):
-            return self.failure(self.read_error(str(error)))
-        return self.failure(await self.explain_break(error))
+        except RemoteError as error:
+            raise self.failure(self.read_error(str(error))) from None
+        except (OSError, ProtocolError) as error:
+            raise self.failure(await self.explain_break(error)) from None
 
     def failure(self, report: Report) -> SessionFailed:
         """With what we know, where the report does not say."""

@@ -14,7 +14,7 @@ from tunefleet_protocol.tensors import CPU, DEVICE_TYPES, Device, Tensor
 from tunefleet_protocol.values import Dialect, ModuleRef, Value
 
 from ._arguments import Operand, make_output
-from ._lease import BREAKS, Lease, Request
+from ._lease import Lease, Request
 from ._trial import Trial
 
 UPLOAD = "tvm.rpc.server.upload"
@@ -51,24 +51,20 @@ FUNCTIONS = (*_REQUIRED, RANDOM_FILL, _SINCE_0_22)
 async def run_trial(lease: Lease, trial: Trial) -> tuple[tuple[float, ...], dict[int, Any]]:
     """The times and the outputs. Raises `SessionFailed`."""
     timing = _Timing(lease, trial)
-    try:
-        if trial.method.device != CPU:
-            await require_device(lease, trial.method.device)
+    async with lease.reporting():
+        await require_device(lease, trial.method.device)
         await timing.check_runtime()
         module = await timing.allocate_and_load()
         fills = await timing.copy_arrays()
         times = await timing.time(*await timing.make_evaluator(module, fills))
-        outputs = {}
-        for index in trial.method.outputs:
-            outputs[index] = await timing.fetch(index)
-        return times, outputs
-    except BREAKS as error:
-        raise await lease.failure_from(error) from None
+        return times, {index: await timing.fetch(index) for index in trial.method.outputs}
 
 
 async def require_device(lease: Lease, device: Device) -> None:
+    if device.type == CPU.type:
+        return
     lease.operation = f"look for {device}"
-    if device.type == CPU.type or await lease.caller.exists(device):
+    if await lease.caller.exists(device):
         return
     found = ["cpu"] + [
         api

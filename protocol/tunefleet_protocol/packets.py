@@ -13,7 +13,6 @@ HEAD_BYTES = 128 * 1024
 """How much of a packet a `PacketReader` holds. The rest streams through."""
 
 PREFIX = struct.Struct("<Qi")
-_CALL_PREFIX = struct.Struct("<QiQ")
 _U64 = struct.Struct("<Q")
 _PROTOCOL_VERSION = b"0.8.0"
 
@@ -157,8 +156,7 @@ def packet(dialect: Dialect, code: Code, *values: Value) -> bytes:
 
 
 def call(dialect: Dialect, handle: int, arguments: Sequence[Value]) -> bytes:
-    values = encode_values(dialect, arguments)
-    return _CALL_PREFIX.pack(12 + len(values), Code.CALL, handle) + values
+    return packet_start(Code.CALL, _U64.pack(handle) + encode_values(dialect, arguments))
 
 
 def call_result(dialect: Dialect, value: Value) -> bytes:

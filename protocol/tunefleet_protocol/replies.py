@@ -32,8 +32,7 @@ class Replies:
         start, size = 0, len(buffer)
         while self.due and start + PREFIX.size <= size:
             length, code = PREFIX.unpack_from(buffer, start)
-            if code != _RETURN or not 4 <= length <= MAX_REPLY_BYTES:
-                check_prefix(length, code)
+            check_prefix(length, code)
             end = start + 8 + length
             if end > size:
                 break

@@ -11,6 +11,7 @@ from tests.support import PATIENCE_S
 from tests.support.daemons import LOOPBACK, free_port
 from tunefleet._channel import Channel
 from tunefleet_protocol import packets
+from tunefleet_protocol.caller import receive_greeting
 from tunefleet_protocol.replies import Replies
 from tunefleet_system import tcp
 from tunefleet_system.address import Address
@@ -37,7 +38,7 @@ async def channel_and_peer(host=LOOPBACK):
 @pytest.mark.parametrize(
     "wait",
     [
-        lambda channel: channel.receive_greeting(),
+        receive_greeting,
         lambda channel: channel.receive_replies(Replies(1)),
         lambda channel: channel.receive_into(memoryview(bytearray(2**20))),
         lambda channel: channel.send(bytes(2**26)),

@@ -128,7 +128,7 @@ def test_a_trial_takes_four_round_trips(lab, add_one_so, monkeypatch, flags):
     sent, send = [], Channel.send
     monkeypatch.setattr(Channel, "send", lambda *both: sent.append(both[1]) or send(*both))
     assert Fleet(tracker.address).measure("dev", add_one_so, VECTORS).mean > 0
-    assert len([data for data in sent if data]) == 4
+    assert len(sent) == 4
 
 
 def test_a_missing_function_is_named(fleet, kernel):

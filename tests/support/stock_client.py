@@ -38,7 +38,9 @@ def report_in(text):
 def failure_of(action, *arguments):
     with pytest.raises(RuntimeError) as raised:
         action(*arguments)
-    return report_in(str(raised.value))
+    text = str(raised.value)
+    del raised  # Its traceback would keep the session open.
+    return report_in(text)
 
 
 def assert_adds_one(remote, module_path, size=1024):

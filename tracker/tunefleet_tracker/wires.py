@@ -26,8 +26,8 @@ class Wire:
 class Outgoing:
     """Holds replies until the loop has read all that is ready.
 
-    Writing between reads wakes a peer on this host each time, and evicts our own code from the
-    processor's caches. This way, too, several replies to one peer share a packet.
+    Writing between reads wakes a peer on this host each time. This way, too, several replies to
+    one peer share a packet.
     """
 
     def __init__(self) -> None:
