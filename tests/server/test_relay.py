@@ -27,8 +27,8 @@ def packets_in(stream):
 class Bench:
     """The relay's shell, with a session already started."""
 
-    def __init__(self, dialect, memory=None):
-        self.dialect = dialect
+    def __init__(self, dialect, memory=None, copier=None):
+        self.dialect, self.copier = dialect, copier
         self.client, self.worker = bytearray(), bytearray()
         self.to_client, self.to_worker = self.client.extend, self.worker.extend
         self.problems, self.hung_up, self.time = [], False, 0.0
@@ -122,6 +122,33 @@ def test_a_download_is_joined_into_one_reply(bench):
             packets.packet_start(Code.COPY_ACK, data[tensor.byte_offset :][:nbytes])
         )
     assert bench.client == packets.packet_start(Code.COPY_ACK, data)
+
+
+@pytest.mark.parametrize("returns_late", [False, True])
+@pytest.mark.parametrize("code", [Code.COPY_TO_REMOTE, Code.COPY_FROM_REMOTE])
+def test_a_copiers_own_return_never_reaches_the_client(code, returns_late):
+    bench, data = Bench(Dialect.FFI, copier=64), bytes(range(256)) * 1024
+    request = packets.copy_request(code, bench.allocate(CPU, len(data) // 4), len(data))
+    sent, reply = data, packet(Dialect.FFI, Code.RETURN, None)
+    if code is Code.COPY_FROM_REMOTE:
+        sent, reply = b"", packets.packet_start(Code.COPY_ACK, data)
+    bench.relay.from_client(request + sent)
+    assert bench.worker == packets.call(Dialect.FFI, 64, [request]) + sent
+
+    returned = packets.call_result(Dialect.FFI, None)
+    bench.relay.from_worker(reply if returns_late else reply + returned)
+    bench.relay.from_client(packet(Dialect.FFI, Code.GET_GLOBAL_FUNC, "next"))
+    bench.relay.from_worker(returned if returns_late else b"")
+    bench.answer(Pointer(8))
+    assert bench.client == reply + packet(Dialect.FFI, Code.RETURN, Pointer(8))
+    assert not bench.problems
+
+
+def test_a_gpus_tensor_does_not_go_to_the_copier():
+    bench = Bench(Dialect.FFI, copier=64)
+    request = packets.copy_request(Code.COPY_FROM_REMOTE, bench.allocate(CUDA, 2**16), 2**18)
+    bench.relay.from_client(request)
+    assert bench.worker == request
 
 
 def test_a_report_never_becomes_tensor_data(bench):

@@ -260,3 +260,15 @@ def test_rpc_runner_reports_the_real_cause(lab, tmp_path, add_one_tar):
     assert (report["signal"], report["operation"]) == ("SIGSEGV", "call main in segfault.so")
     assert "imeout" in hung.error_msg
     assert good.error_msg is None and float(good.run_secs[0]) > 0
+
+
+def test_a_large_copy_to_a_wild_address_is_reported(server, add_one_so):
+    size = 2**20
+    request = packets.copy_request(Code.COPY_TO_REMOTE, Tensor(8, CPU, BYTE, (size,)), size)
+    with RawSession(server.host, server.port) as session:
+        session.request(Code.GET_GLOBAL_FUNC, "absent")
+        (text,) = session.exchange(request + bytes(size)).values(Dialect.FFI)
+    report = report_in(text)
+    assert (report["kind"], report["operation"]) == ("crash", "copy to cpu:0")
+    assert "Bad address" in report["output"]
+    assert_adds_one(connect(server), add_one_so)

@@ -40,6 +40,9 @@ class Ending:
 class Worker(ABC):
     """A TVM runtime that serves one session and is then thrown away."""
 
+    copier: int | None = None
+    """The handle of its function for large CPU copies, if it has one; see `worker.copier`."""
+
     stream: socket.socket
     """Non-blocking, past the greeting, and closed by whoever takes the worker.
 

@@ -54,7 +54,7 @@ class EmbeddedWorker(Worker):
         with contextlib.suppress(OSError):
             async with asyncio.timeout(timeout_s):
                 if self.pid:
-                    (self._landmark,) = READY.unpack(
+                    self._landmark, self.copier = READY.unpack(
                         await receive(SocketStream(self.stream), READY.size)
                     )
                     return

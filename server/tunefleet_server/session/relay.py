@@ -23,8 +23,13 @@ from .ledger import Ledger
 from .shortcuts import MAX_SHORTCUT_BYTES, shortcuts
 from .verdict import Problem, judge_error
 
+MIN_COPIER_BYTES = 16 * 1024
+"""TVM itself is quicker at a smaller copy than a call into Python."""
+
 
 class Shell(Protocol):
+    copier: int | None
+
     def to_client(self, data: bytes) -> None: ...
 
     def to_worker(self, data: bytes) -> None: ...
@@ -66,6 +71,8 @@ class Relay:
         self._request_body: Callable[[bytes], None] = _discard
         self._answer: bytes | None = None  # Goes out once the request has been read.
         self._split: SplitCopy | None = None
+        self._copier_called = False
+        self._copier_returns = False  # The worker's next packet only ends that call.
         self._reply_begun = False
         self._worker_gone = False
         self._epitaph: str | None = None
@@ -220,17 +227,30 @@ class Relay:
             self._shell.to_worker(head.data)
 
     def _take_over_copy(self, head: Head, copy: Copy) -> bool:
-        """Splits a large copy, and answers a small read without waking the worker."""
+        """False if the worker's runtime is to get the request as it is."""
         tensor, allocation = copy.tensor, self.ledger.allocation_of(copy.tensor)
-        if can_split(copy, allocation):
-            self._begin_split(SplitCopy(head.code, copy), head.data[copy.data_offset :])
-            return True
         small_read = head.code is Code.COPY_FROM_REMOTE and copy.nbytes <= HEAD_BYTES
-        if not (small_read and allocation and tensor.device == CPU):
+        in_memory = tensor.device.type == CPU.type and tensor.data != 0
+        if small_read and allocation and in_memory and self._read_without_worker(copy):
+            return True
+        if in_memory and self._shell.copier and copy.nbytes >= MIN_COPIER_BYTES:
+            self._call_copier(self._shell.copier, head, copy)
+        elif can_split(copy, allocation):
+            self._begin_split(SplitCopy(head.code, copy), head.data[copy.data_offset :])
+        else:
             return False
-        if data := self._shell.read_memory(tensor.data + tensor.byte_offset, copy.nbytes):
+        return True
+
+    def _read_without_worker(self, copy: Copy) -> bool:
+        if data := self._shell.read_memory(copy.tensor.data + copy.tensor.byte_offset, copy.nbytes):
             self._answer = packets.packet_start(Code.COPY_ACK, data)
         return bool(data)
+
+    def _call_copier(self, copier: int, head: Head, copy: Copy) -> None:
+        request, data = head.data[: copy.data_offset], head.data[copy.data_offset :]
+        self._copier_called = True
+        self._request_body = self._shell.to_worker
+        self._shell.to_worker(packets.call(self._survey.dialect, copier, [request]) + data)
 
     def _begin_split(self, split: SplitCopy, data: bytes) -> None:
         def send(data: bytes) -> None:
@@ -247,6 +267,9 @@ class Relay:
     def _on_reply(self, head: Head) -> None:
         request, split = self.request, self._split
         if head.code is Code.SHUTDOWN:  # Its last word before it exits; the exit says more.
+            return
+        if self._copier_returns:
+            self._copier_returns = False
             return
         if request is None or self._answer is not None:
             raise ProtocolError(f"a {head.code.name} packet that nobody asked for")
@@ -286,6 +309,7 @@ class Relay:
             self._shell.to_worker(split.next_request())
         else:
             self.request, self._split, self._reply_begun = None, None, False
+            self._copier_returns, self._copier_called = self._copier_called, False
 
     def _on_exception(self, request: Head, reply: Head) -> None:
         text = "".join(map(str, reply.values(self._survey.dialect)))
@@ -302,7 +326,7 @@ class Relay:
             self._raise(self._shell.report(problem, text))
 
     def _raise(self, text: str) -> None:
-        self._request_body, self._split = _discard, None
+        self._request_body, self._split, self._copier_called = _discard, None, False
         if self._dialect:
             self._answer = packets.packet(self._dialect, Code.EXCEPTION, text)
         else:  # The next request shows the dialect, and gets the exception.

@@ -65,6 +65,7 @@ class Session:
         self.relay = Relay(self, place.survey, place.limits.memory_bytes)
         self.to_client = claim.client.write
         self.to_worker = worker_wire.write
+        self.copier = worker.copier
         self.read_memory = worker.read_memory
         self.hang_up = claim.client.close
         self._place = place

@@ -3,14 +3,13 @@
 import contextlib
 import ctypes
 import os
-import socket
 import sys
 import tempfile
 import traceback
 from typing import NoReturn
 
 from . import runtime
-from .channel import Channel
+from .copier import Copier
 from .setup import LANDMARK, READY, TEMP_FOLDER, Setup
 
 _LINE_BUFFERED = 1
@@ -30,6 +29,9 @@ class Server:
         self._files.register()
         self._server_loop = tvm_ffi.get_global_func("rpc.ServerLoop")
         self._landmark = ctypes.create_string_buffer(LANDMARK)
+        self._copier = Copier()
+        self._copy = tvm_ffi.convert(self._copier.copy)
+        self._ready = READY.pack(ctypes.addressof(self._landmark), self._copy.__chandle__())
         self._libc = ctypes.CDLL(None)
         # So that what a kernel printed before it crashed is not lost in a buffer.
         stdout = ctypes.c_void_p.in_dll(self._libc, "stdout")
@@ -39,11 +41,10 @@ class Server:
         status = 1
         try:
             self._settle(folder)
-            stream = socket.socket(fileno=stream_fd)
-            stream.set_inheritable(False)
-            channel = Channel(stream)
-            stream.sendall(READY.pack(ctypes.addressof(self._landmark)))
-            self._server_loop(channel.send, channel.receive)
+            self._copier.stream_fd = stream_fd
+            os.set_inheritable(stream_fd, False)
+            os.write(stream_fd, self._ready)
+            self._server_loop(stream_fd)
             status = 0
         except Exception as error:
             print(*traceback.format_exception_only(error), file=sys.stderr)
