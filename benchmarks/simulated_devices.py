@@ -24,13 +24,13 @@ KEY = "simulated"
 KERNEL_S = 0.2
 LIFE_S = 300
 
-_FUNCTION, _KERNEL = Pointer(8), Pointer(16)
-_KERNEL_CALL = struct.pack("<iQ", Code.CALL, _KERNEL.address)
+_HANDLE = Pointer(8)
+_SET_UP_CALL = struct.pack("<iQ", Code.CALL, _HANDLE.address)  # Any other call is the kernel.
 _ANSWERS = {
     Code.INIT_SERVER: packets.NEUTRAL_RETURN,
-    Code.GET_GLOBAL_FUNC: packets.packet(Dialect.FFI, Code.RETURN, _FUNCTION),
-    Code.ALLOC_WITH_SCOPE: packets.packet(Dialect.FFI, Code.RETURN, _FUNCTION),
-    Code.CALL: packets.call_result(Dialect.FFI, _KERNEL),
+    Code.GET_GLOBAL_FUNC: packets.packet(Dialect.FFI, Code.RETURN, _HANDLE),
+    Code.ALLOC_WITH_SCOPE: packets.packet(Dialect.FFI, Code.RETURN, _HANDLE),
+    Code.CALL: packets.call_result(Dialect.FFI, Pointer(16)),
 }
 _TIMES = packets.call_result(Dialect.FFI, struct.pack("<d", KERNEL_S))
 _GREETING = Greeting(SERVER, KEY).encode()
@@ -61,7 +61,7 @@ class Session(asyncio.Protocol):
             length, code = PREFIX.unpack_from(data, start)
             if start + 8 + length > len(data):
                 break
-            if data.startswith(_KERNEL_CALL, start + 8):
+            if code == Code.CALL and not data.startswith(_SET_UP_CALL, start + 8):
                 self.device.loop.call_later(KERNEL_S, self.write, _TIMES)
             else:
                 replies.append(_ANSWERS[code])

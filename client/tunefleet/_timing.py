@@ -5,7 +5,7 @@ import re
 import struct
 from typing import Any, NamedTuple
 
-from tunefleet_protocol import packets
+from tunefleet_protocol import chains, packets
 from tunefleet_protocol.errors import ProtocolError
 from tunefleet_protocol.packets import Code
 from tunefleet_protocol.replies import RemoteError, address_in, result_of
@@ -14,7 +14,8 @@ from tunefleet_protocol.tensors import CPU, DEVICE_TYPES, Device, Tensor
 from tunefleet_protocol.values import Dialect, ModuleRef, Value
 
 from ._arguments import Operand, make_output
-from ._lease import Lease, Request
+from ._lease import Lease
+from ._pipeline import Pipeline
 from ._trial import Trial
 
 UPLOAD = "tvm.rpc.server.upload"
@@ -24,6 +25,7 @@ TIME_EVALUATOR = "runtime.RPCTimeEvaluator"
 RANDOM_FILL = "tvm.contrib.random.random_fill_for_measure"
 _RANDOM_FILL_BEFORE_0_9 = "tvm.contrib.random.random_fill"
 _CACHE_FLUSH = "cache_flush_cpu_non_first_arg"
+_MAKING_EVALUATOR = "make a time evaluator for {}"
 
 # The entry function became `main` in TVM 0.22, one release after the dialect changed.
 _ENTRY_NAMES = {Dialect.LEGACY: ("__tvm_main__",), Dialect.FFI: ("main", "__tvm_main__")}
@@ -42,9 +44,12 @@ _FILLABLE = {(8, 1), (16, 1), (32, 1), (64, 1)}
 _FILLER = b"\x3c"
 """Repeated, this byte is a small normal number in every floating-point format."""
 
+MAX_CHAINED_ARGUMENTS = 200
+"""Keeps a trial within what `chains` allows, whatever the ranks of its tensors."""
+
 _REQUIRED = (UPLOAD, LOAD_MODULE, GET_FUNCTION, TIME_EVALUATOR)
 _SINCE_0_22 = "ffi.ModuleGetFunction"
-FUNCTIONS = (*_REQUIRED, RANDOM_FILL, _SINCE_0_22)
+FUNCTIONS = (*_REQUIRED, RANDOM_FILL, _SINCE_0_22, chains.FUNCTION)
 """What a trial's lease must have looked up."""
 
 
@@ -55,8 +60,8 @@ async def run_trial(lease: Lease, trial: Trial) -> tuple[tuple[float, ...], dict
         await require_device(lease, trial.method.device)
         await timing.check_runtime()
         module = await timing.allocate_and_load()
-        fills = await timing.copy_arrays()
-        times = await timing.time(*await timing.make_evaluator(module, fills))
+        await timing.fill()
+        times = await timing.time_function(module)
         return times, {index: await timing.fetch(index) for index in trial.method.outputs}
 
 
@@ -93,7 +98,7 @@ def _allocation(
 
 
 class _Timing:
-    """The steps of a trial. They take three round trips, save for arrays and old runtimes."""
+    """The steps of a trial. Each waits for the device only when it must."""
 
     def __init__(self, lease: Lease, trial: Trial) -> None:
         self._lease = lease
@@ -105,6 +110,7 @@ class _Timing:
         self._arity = len(trial.arguments)
         # One list of arguments after another, for each `alloc_repeat`.
         self._arguments = [*trial.arguments] * trial.method.alloc_repeat
+        self._pipeline = Pipeline(lease, len(self._arguments) <= MAX_CHAINED_ARGUMENTS)
         self._values: list[Any] = [*self._arguments]
         """The same, with each operand's tensor in its place once it is allocated."""
         self._allocations = {
@@ -125,47 +131,51 @@ class _Timing:
             self._functions[RANDOM_FILL] = older.address if older else 0
 
     async def allocate_and_load(self) -> ModuleRef:
-        name, dialect = self._file_name, self._dialect
-        requests = [(f"allocate {each.label}", each.request) for each in self._allocations.values()]
-        requests.append((f"upload {name}", self._call(UPLOAD, name, self._code)))
-        requests.append((f"load {name}", self._call(LOAD_MODULE, name)))
-        replies = await self._lease.ask(requests)
-        for (index, each), reply in zip(self._allocations.items(), replies, strict=False):
-            self._values[index] = Tensor(address_in(dialect, reply), *each.tensor[1:])
-        return ModuleRef(address_in(dialect, replies[-1]))
+        name, pipeline = self._file_name, self._pipeline
+        allocations = self._allocations.items()
+        numbers = [pipeline.add(f"allocate {each.label}", each.request) for _, each in allocations]
+        self._call(f"upload {name}", UPLOAD, name, self._code)
+        load = self._call(f"load {name}", LOAD_MODULE, name)
+        for (index, each), number in zip(allocations, numbers, strict=True):
+            self._values[index] = Tensor(await pipeline.pointer(number), *each.tensor[1:])
+        return ModuleRef(await pipeline.pointer(load))
 
-    async def copy_arrays(self) -> list[Request]:
-        """Returns the requests that fill the other tensors."""
-        fills = []
+    async def fill(self) -> None:
+        random = []
         for index, each in self._allocations.items():
             data, tensor = self._operand(index).data, self._values[index]
             if data is None and self._functions[RANDOM_FILL] and tensor.dtype[1:] in _FILLABLE:
-                fills.append((f"fill {each.label}", self._call(RANDOM_FILL, tensor)))
+                random.append((each.label, tensor))
             elif tensor.nbytes:
+                await self._pipeline.flush()
                 self._lease.operation = f"copy {each.label} to the device"
                 await self._lease.caller.write(tensor, data or _FILLER * tensor.nbytes)
-        return fills
+        for label, tensor in random:  # Last, so that they travel with what follows.
+            self._call(f"fill {label}", RANDOM_FILL, tensor)
 
-    async def make_evaluator(self, module: ModuleRef, fills: list[Request]) -> tuple[str, int]:
-        """The function's name, and its evaluator. `fills` go with the first request."""
+    async def time_function(self, module: ModuleRef) -> tuple[float, ...]:
         wanted = self._method.function
         names = (wanted,) if wanted else _ENTRY_NAMES[self._dialect]
         if self._functions[_SINCE_0_22]:
+            evaluator = self._request_evaluator(module, names[0])
             try:
-                return names[0], await self._evaluator_of(module, names[0], fills)
+                return await self._time(names[0], await self._pipeline.pointer(evaluator))
             except RemoteError as error:
-                if f"Cannot find {names[0]}" not in str(error):
+                self._lease.in_kernel = False
+                kernel_ran = self._lease.operation != _MAKING_EVALUATOR.format(names[0])
+                if kernel_ran or f"Cannot find {names[0]}" not in str(error):
                     raise
-                fills = []
-        # Old evaluators crash on a name that the module lacks, so ask first.
+        name = await self._find(module, names)  # Old evaluators crash on an absent name.
+        return await self._time(name, await self._evaluator_of_any_release(module, name))
+
+    async def _find(self, module: ModuleRef, names: tuple[str, ...]) -> str:
         searches = [
-            (f"find {name} in {self._file_name}", self._call(GET_FUNCTION, module, name, False))
+            self._call(f"find {name} in {self._file_name}", GET_FUNCTION, module, name, False)
             for name in names
         ]
-        replies = await self._lease.ask(fills + searches)
-        for name, reply in zip(names, replies[len(fills) :], strict=True):
-            if result_of(self._dialect, reply):
-                return name, await self._evaluator_of_any_release(module, name)
+        for name, search in zip(names, searches, strict=True):
+            if result_of(self._dialect, await self._pipeline.reply(search)):
+                return name
         self._lease.operation = f"find {names[0]} in {self._file_name}"
         hint = "Name a function that it exports, and build it with the device's TVM release."
         message = f"{self._file_name} has no function {names[0]!r}"
@@ -173,34 +183,32 @@ class _Timing:
 
     async def _evaluator_of_any_release(self, module: ModuleRef, name: str) -> int:
         try:
-            return await self._evaluator_of(module, name, [])
+            reply = await self._pipeline.reply(self._request_evaluator(module, name))
         except RemoteError as error:
             # Nothing but this error tells one legacy release from another.
-            expected = re.search(r"expects (8|10|11) arguments", str(error))
-            if not expected:
+            if not (expected := re.search(r"expects (8|10|11) arguments", str(error))):
                 raise
-            return await self._evaluator_of(module, name, [], int(expected[1]))
+            retry = self._request_evaluator(module, name, int(expected[1]))
+            reply = await self._pipeline.reply(retry)
+        return address_in(self._dialect, reply)
 
-    async def _evaluator_of(
-        self, module: ModuleRef, name: str, first: list[Request], arity: int = _NEWEST_ARITY
-    ) -> int:
+    def _request_evaluator(self, module: ModuleRef, name: str, arity: int = _NEWEST_ARITY) -> int:
         method = self._method
         counts = map(int, (method.number, method.repeat, method.min_repeat_ms))
         settings = (*method.device, *counts, *_EVALUATOR_DEFAULTS[arity])
         before_each = _CACHE_FLUSH if method.cache_flush else ""
-        packet = self._call(TIME_EVALUATOR, module, name, *settings, before_each)
-        replies = await self._lease.ask([*first, (f"make a time evaluator for {name}", packet)])
-        return address_in(self._dialect, replies[-1])
+        operation = _MAKING_EVALUATOR.format(name)
+        return self._call(operation, TIME_EVALUATOR, module, name, *settings, before_each)
 
-    async def time(self, name: str, evaluator: int) -> tuple[float, ...]:
+    async def _time(self, name: str, evaluator: int) -> tuple[float, ...]:
         times: list[float] = []
         repeat = self._method.repeat
         self._lease.in_kernel = True
         for turn in range(self._method.alloc_repeat):
             values = self._values[turn * self._arity : (turn + 1) * self._arity]
             packet = packets.call(self._dialect, evaluator, values)
-            (reply,) = await self._lease.ask([(f"call {name} in {self._file_name}", packet)])
-            packed = result_of(self._dialect, reply)
+            call = self._pipeline.add(f"call {name} in {self._file_name}", packet)
+            packed = result_of(self._dialect, await self._pipeline.reply(call))
             if not isinstance(packed, bytes) or len(packed) != 8 * repeat:
                 raise ProtocolError(f"the evaluator did not return {repeat} times")
             times += struct.unpack(f"<{repeat}d", packed)
@@ -221,5 +229,7 @@ class _Timing:
         assert isinstance(operand, Operand)
         return operand
 
-    def _call(self, function: str, *arguments: Value) -> bytes:
-        return packets.call(self._dialect, self._functions[function], arguments)
+    def _call(self, operation: str, function: str, *arguments: Value) -> int:
+        """Adds the call to the pipeline, and returns its number there."""
+        packet = packets.call(self._dialect, self._functions[function], arguments)
+        return self._pipeline.add(operation, packet)

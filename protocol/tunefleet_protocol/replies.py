@@ -8,9 +8,9 @@ from .values import Dialect, Pointer, Value
 
 MAX_REPLY_BYTES = 64 * 1024 * 1024
 """For replies other than tensor data."""
+MAX_POINTER_REPLY_BYTES = 64
 
 _RETURN, _EXCEPTION = Code.RETURN, Code.EXCEPTION
-_MAX_POINTER_REPLY_BYTES = 64
 _ANY_ADDRESS = 2**64 - 1
 
 
@@ -69,7 +69,7 @@ def result_of(dialect: Dialect, reply: bytes) -> Value:
 
 def address_in(dialect: Dialect, reply: bytes) -> int:
     """The pointer that a reply must hold."""
-    if len(reply) > _MAX_POINTER_REPLY_BYTES or not _leads_to_pointer(dialect, reply[:-8]):
+    if len(reply) > MAX_POINTER_REPLY_BYTES or not _leads_to_pointer(dialect, reply[:-8]):
         found = type(result_of(dialect, reply)).__name__
         raise ProtocolError(f"expected a Pointer in reply, got {found}")
     return int.from_bytes(reply[-8:], "little")

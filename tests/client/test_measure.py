@@ -16,6 +16,8 @@ from tests.support import PATIENCE_S, wait_until
 from tests.support.kernels import build_add_one
 from tunefleet import AsyncFleet, Fleet, Measurement, _lease
 from tunefleet._channel import Channel
+from tunefleet._timing import MAX_CHAINED_ARGUMENTS
+from tunefleet_protocol.tensors import MAX_DIMENSIONS
 from tunefleet_protocol.values import Dialect
 
 VECTORS = ["float32[1024]", "float32[1024]"]
@@ -122,13 +124,26 @@ def test_waiting_behind_ones_own_trials_is_not_a_failure(fleet, kernel):
 
 
 @pytest.mark.parametrize("flags", [(), ("--via-tracker",)], ids=["direct", "relayed"])
-def test_a_trial_takes_four_round_trips(lab, add_one_so, monkeypatch, flags):
+def test_a_trial_takes_two_round_trips(lab, add_one_so, monkeypatch, flags):
     tracker = lab.tracker()
     lab.server(*flags, tracker=tracker)
     sent, send = [], Channel.send
     monkeypatch.setattr(Channel, "send", lambda *both: sent.append(both[1]) or send(*both))
     assert Fleet(tracker.address).measure("dev", add_one_so, VECTORS).mean > 0
-    assert len(sent) == 4
+    assert len(sent) == 2
+
+
+@pytest.mark.parametrize("count", [MAX_CHAINED_ARGUMENTS, 2 * MAX_CHAINED_ARGUMENTS])
+def test_a_call_may_have_many_arguments_of_the_highest_rank(fleet, kernel, count):
+    spec = f"float32{[1] * MAX_DIMENSIONS}"
+    assert isinstance(fleet.measure("board", kernel("noop"), [spec] * count), Measurement)
+
+
+def test_a_kernel_does_not_run_once_its_set_up_has_failed(fleet, tracker, kernel):
+    report = fleet.measure("board", kernel("segfault"), [f"int8[{2**50}]"])
+    record = lambda: tracker.get(f"/api/v1/sessions/{report.session}")  # noqa: E731
+    wait_until(lambda: record()["outcome"] != "running")
+    assert report.kind == record()["report"]["kind"] == "out_of_memory"
 
 
 def test_a_missing_function_is_named(fleet, kernel):

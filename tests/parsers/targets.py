@@ -1,22 +1,25 @@
 """Every parser of other people's bytes, with input that it accepts. The fuzzer uses them too."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from tests.parsers.streams import read_frames, read_packets
-from tunefleet_protocol import extension
+from tunefleet_protocol import chains, extension, packets
 from tunefleet_protocol.diagnosis import backtrace_in, diagnose
 from tunefleet_protocol.errors import ProtocolError
 from tunefleet_protocol.explain import explain
 from tunefleet_protocol.frames import frame
 from tunefleet_protocol.handshake import Greeting, split_greeting
-from tunefleet_protocol.packets import Code
+from tunefleet_protocol.packets import Code, Head
+from tunefleet_protocol.replies import RemoteError, Replies, address_in, result_of
 from tunefleet_protocol.report import Kind, exception_text, find_report, make_report
+from tunefleet_protocol.tensors import BYTE, CPU, Tensor
 from tunefleet_protocol.text import printable
-from tunefleet_protocol.values import Dialect
+from tunefleet_protocol.values import Dialect, Pointer
 from tunefleet_server.android import fitness, links, logcat, profile, scripts
 from tunefleet_server.launchers.server_log import ServerLog
 from tunefleet_tracker.peers.stock_messages import hello_in, parse_stock
@@ -61,6 +64,25 @@ def parse_packets(data):
     return heads
 
 
+def parse_replies(data):
+    replies = Replies(8)
+    replies.take_from(bytearray(data))
+    for reply, dialect in itertools.product(replies.packets, Dialect):
+        for read in (result_of, address_in):
+            with contextlib.suppress(ProtocolError, RemoteError):
+                read(dialect, reply)
+    return replies.packets
+
+
+def parse_chain(data):
+    chain, resolved = chains.Chains(Dialect.FFI), []
+    chain.begin(Head(Code.CALL, packets.call(Dialect.FFI, 3, [8])))
+    for head, _ in read_packets([data]):
+        resolved.append(chain.admit(head))
+        chain.note_reply(Head(Code.RETURN, POINTER_REPLY))
+    return resolved
+
+
 def parse_request(data):
     request = parse_stock(data)
     return hello_in(request) or request
@@ -80,6 +102,13 @@ def parse_server_log(data):
     return log.session.over or log.bind_failed
 
 
+POINTER_REPLY = packets.call_result(Dialect.FFI, Pointer(8))
+REFERRED_TO = Tensor(chains.reference(0), CPU, BYTE, (4,))
+CHAIN = (
+    packets.packet(Dialect.FFI, Code.GET_GLOBAL_FUNC, "f")
+    + packets.call(Dialect.FFI, chains.reference(0), [REFERRED_TO, "text"])
+    + packets.copy_request(Code.COPY_FROM_REMOTE, REFERRED_TO, 4)
+)
 REPORT = make_report(Kind.CRASH, "it died", device="pi", session="1", operation="call f", hint="Go")
 UPDATE = extension.SessionUpdate(session="1", age_s=1, report=REPORT)
 ANNOUNCE = extension.Announce(key="k", name="n", identity="i", instance="s", port=1)
@@ -93,6 +122,12 @@ TARGETS = {
     "packets": Target(
         parse_packets, captured(lambda what: what != "handshake"), ProtocolError, usual_bytes=1000
     ),
+    "replies": Target(
+        parse_replies,
+        [POINTER_REPLY + packets.packet(Dialect.LEGACY, Code.EXCEPTION, "it broke")],
+        (ProtocolError, ConnectionAbortedError),
+    ),
+    "chain": Target(parse_chain, [CHAIN], ProtocolError, usual_bytes=1000),
     "to_tracker": Target(
         extension.parse_to_tracker, [UPDATE.encode()[4:], ANNOUNCE.encode()[4:]], ProtocolError
     ),

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from tunefleet_protocol.errors import ProtocolError
 from tunefleet_protocol.packets import Code, Head
+from tunefleet_protocol.replies import MAX_POINTER_REPLY_BYTES
 from tunefleet_protocol.tensors import Device, Tensor
 from tunefleet_protocol.text import byte_size, one_line
 from tunefleet_protocol.values import Dialect, Pointer, Value
@@ -14,7 +15,6 @@ MAX_ALLOCATIONS = 65_536
 MAX_UPLOADS = 4
 MAX_DEVICES = 64
 _MAX_NAME_CHARS = 200
-_POINTER_REPLY_BYTES = 64
 
 _UPLOAD = "tvm.rpc.server.upload"
 _LOAD = "tvm.rpc.server.load_module"
@@ -155,7 +155,7 @@ class Ledger:
             match self._values(request):
                 case [str(name), bytes(start)]:
                     _remember(self._uploads, _short(name), start, MAX_UPLOADS)
-        elif len(reply.data) <= _POINTER_REPLY_BYTES:
+        elif len(reply.data) <= MAX_POINTER_REPLY_BYTES:
             match self._values(reply):
                 case [_, Pointer(address)]:
                     _remember(self._handles, address, self._result(callee, request), MAX_HANDLES)

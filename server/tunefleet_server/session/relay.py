@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from tunefleet_protocol import packets
+from tunefleet_protocol.chains import SKIPPED, Chains
 from tunefleet_protocol.errors import ProtocolError
 from tunefleet_protocol.packets import HEAD_BYTES, PREFIX, Code, Copy, Head, PacketReader
 from tunefleet_protocol.report import Kind, find_report
@@ -20,7 +21,7 @@ from ..survey import Survey
 from .copies import SplitCopy, can_split
 from .guard import Guard
 from .ledger import Ledger
-from .shortcuts import MAX_SHORTCUT_BYTES, shortcuts
+from .shortcuts import CHAIN_HANDLE, MAX_SHORTCUT_BYTES, shortcuts
 from .verdict import Problem, judge_error
 
 MIN_COPIER_BYTES = 16 * 1024
@@ -61,6 +62,7 @@ class Relay:
         self._shell = shell
         self._survey = survey
         self._guard = Guard(self.ledger, survey, memory_limit)
+        self._chains = Chains(survey.dialect)
         self._requests = PacketReader()
         self._replies = PacketReader()
         self._dialect: Dialect | None = None  # The client's, once a packet has shown it.
@@ -167,10 +169,20 @@ class Relay:
             pass
         elif self._dialect not in (None, self._survey.dialect):
             self._shell.end(self._version_mismatch())
+        else:
+            self._serve(head)
+
+    def _serve(self, head: Head) -> None:
+        if head.code is Code.CALL and self._local and head.handle() == CHAIN_HANDLE.address:
+            self._chains.begin(head)
+            self._answer = packets.call_result(self._survey.dialect, None)
+        elif not (request := self._chains.admit(head)):
+            self._raise(SKIPPED)
         elif len(head.data) <= MAX_SHORTCUT_BYTES and (answer := self._shortcuts.get(head.data)):
             self._answer = answer
         else:
-            self._forward(head)
+            self.request = request
+            self._forward(request)
 
     def _learn_dialect(self, head: Head) -> Head | None:
         """The request to go on with, if there is one yet.
@@ -296,6 +308,7 @@ class Relay:
             # The client's dialect is unknown only at the first request.
             self._on_reply_body(head.data if self._dialect else packets.NEUTRAL_RETURN)
             self.ledger.record(request, head)
+            self._chains.note_reply(head)
 
     def _on_reply_body(self, data: bytes) -> None:
         if not self._reply_begun:  # The overlong end of an exception.
@@ -326,6 +339,7 @@ class Relay:
             self._raise(self._shell.report(problem, text))
 
     def _raise(self, text: str) -> None:
+        self._chains.note_failure()
         self._request_body, self._split, self._copier_called = _discard, None, False
         if self._dialect:
             self._answer = packets.packet(self._dialect, Code.EXCEPTION, text)

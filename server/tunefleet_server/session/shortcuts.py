@@ -2,14 +2,16 @@
 
 from functools import cache
 
+from tunefleet_protocol import chains
 from tunefleet_protocol.packets import Code, call, call_result, packet
 from tunefleet_protocol.tensors import CPU
 from tunefleet_protocol.values import Dialect, Pointer
 
 MAX_SHORTCUT_BYTES = 80
+CHAIN_HANDLE = Pointer(3)  # No real object lives at an odd address.
 
 _PACKET_LIMIT_FUNCTION = "tvm.rpc.server.GetCRTMaxPacketSize"
-_OUR_HANDLE = Pointer(1)  # No real object lives at an odd address.
+_PACKET_LIMIT_HANDLE = Pointer(1)
 _NO_LIMIT = 2**62
 _LEGACY_FUNCTION_CODE = 10
 
@@ -18,14 +20,15 @@ _LEGACY_FUNCTION_CODE = 10
 def shortcuts(dialect: Dialect) -> dict[bytes, bytes]:
     """Whole replies by whole request."""
     void = packet(dialect, Code.RETURN, None)
-    return {
+    answers = {
         # A stock client looks this function up before every copy, until it finds it.
-        packet(dialect, Code.GET_GLOBAL_FUNC, _PACKET_LIMIT_FUNCTION): packet(
-            dialect, Code.RETURN, _OUR_HANDLE
-        ),
-        call(dialect, _OUR_HANDLE.address, ()): call_result(dialect, _NO_LIMIT),
-        packet(dialect, Code.FREE_HANDLE, _OUR_HANDLE): void,
-        packet(dialect, Code.FREE_HANDLE, _OUR_HANDLE, _LEGACY_FUNCTION_CODE): void,
+        call(dialect, _PACKET_LIMIT_HANDLE.address, ()): call_result(dialect, _NO_LIMIT),
         # And it follows every copy with this, which does nothing on a CPU.
         packet(dialect, Code.STREAM_SYNC, CPU, Pointer(0)): void,
     }
+    functions = {_PACKET_LIMIT_FUNCTION: _PACKET_LIMIT_HANDLE, chains.FUNCTION: CHAIN_HANDLE}
+    for name, handle in functions.items():
+        answers[packet(dialect, Code.GET_GLOBAL_FUNC, name)] = packet(dialect, Code.RETURN, handle)
+        answers[packet(dialect, Code.FREE_HANDLE, handle)] = void
+        answers[packet(dialect, Code.FREE_HANDLE, handle, _LEGACY_FUNCTION_CODE)] = void
+    return answers
