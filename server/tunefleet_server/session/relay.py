@@ -24,8 +24,8 @@ from .ledger import Ledger
 from .shortcuts import CHAIN_HANDLE, MAX_SHORTCUT_BYTES, shortcuts
 from .verdict import Problem, judge_error
 
-MIN_COPIER_BYTES = 16 * 1024
-"""TVM itself is quicker at a smaller copy than a call into Python."""
+MIN_COPIER_BYTES = 8 * 1024
+"""TVM does a smaller copy about as fast, and a fresh worker's first use of the copier is slow."""
 
 
 class Shell(Protocol):

@@ -8,10 +8,11 @@ from tunefleet_protocol.tensors import CPU
 from tunefleet_protocol.values import Dialect, Pointer
 
 MAX_SHORTCUT_BYTES = 80
-CHAIN_HANDLE = Pointer(3)  # No real object lives at an odd address.
+CHAIN_HANDLE = Pointer(2**63 + 1)  # Neither an object's address nor an index into a table.
 
 _PACKET_LIMIT_FUNCTION = "tvm.rpc.server.GetCRTMaxPacketSize"
-_PACKET_LIMIT_HANDLE = Pointer(1)
+"""A stock client looks this up before every copy, until it finds it."""
+_PACKET_LIMIT_HANDLE = Pointer(1)  # No real object lives at an odd address.
 _NO_LIMIT = 2**62
 _LEGACY_FUNCTION_CODE = 10
 
@@ -21,9 +22,8 @@ def shortcuts(dialect: Dialect) -> dict[bytes, bytes]:
     """Whole replies by whole request."""
     void = packet(dialect, Code.RETURN, None)
     answers = {
-        # A stock client looks this function up before every copy, until it finds it.
         call(dialect, _PACKET_LIMIT_HANDLE.address, ()): call_result(dialect, _NO_LIMIT),
-        # And it follows every copy with this, which does nothing on a CPU.
+        # A stock client follows every copy with this, which does nothing on a CPU.
         packet(dialect, Code.STREAM_SYNC, CPU, Pointer(0)): void,
     }
     functions = {_PACKET_LIMIT_FUNCTION: _PACKET_LIMIT_HANDLE, chains.FUNCTION: CHAIN_HANDLE}
