@@ -16,6 +16,8 @@ from tests.support.kernels import build_add_one
 from tests.support.stock_client import close, load, request
 
 BACK_TO_BACK = 20
+ROUNDS = 21
+"""About a minute for each row, since the machine's speed drifts within that time."""
 
 
 def session(stack):
@@ -109,11 +111,11 @@ def run() -> Iterator[Row]:
             theirs, mine = in_turns(rounds, partial(sampler, stock), partial(sampler, ours))
             return Row(work, unit, mine, theirs, min_gain=gain)
 
-        yield compare("Empty session", "ms", 10, 7, partial(back_to_back_ms, empty_session))
+        yield compare("Empty session", "ms", 10, ROUNDS, partial(back_to_back_ms, empty_session))
         for suffix, gain in ((".so", 7), (".tar", 5)):
             work = partial(trial, build_add_one(folder / f"add_one{suffix}"))
             yield compare(
-                f"Trial of a small `{suffix}`", "ms", gain, 7, partial(back_to_back_ms, work)
+                f"Trial of a small `{suffix}`", "ms", gain, ROUNDS, partial(back_to_back_ms, work)
             )
         yield compare("64 MiB up and down", "s", 1.6, 5, up_and_down_s)
         yield compare("3,000 reads of a tiny tensor", "s", 0.6, 9, tiny_reads_s)
