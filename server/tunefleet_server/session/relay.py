@@ -242,9 +242,9 @@ class Relay:
         """False if the worker's runtime is to get the request as it is."""
         tensor, allocation = copy.tensor, self.ledger.allocation_of(copy.tensor)
         small_read = head.code is Code.COPY_FROM_REMOTE and copy.nbytes <= HEAD_BYTES
-        in_memory = tensor.device.type == CPU.type and tensor.data != 0
-        if small_read and allocation and in_memory and self._read_without_worker(copy):
+        if small_read and allocation and tensor.device == CPU and self._read_without_worker(copy):
             return True
+        in_memory = tensor.device.type == CPU.type and tensor.data != 0
         if in_memory and self._shell.copier and copy.nbytes >= MIN_COPIER_BYTES:
             self._call_copier(self._shell.copier, head, copy)
         elif can_split(copy, allocation):
