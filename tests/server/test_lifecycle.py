@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import PATIENCE_S, files_under, unavailable, wait_until
+from tests.support import PATIENCE_S, files_under, require_tool, unavailable, wait_until
 from tests.support.daemons import LOOPBACK, free_port, run_cli
 from tests.support.raw_session import RawSession
 from tests.support.stock_client import assert_adds_one, close, connect, failure_of, load, report_in
@@ -52,6 +52,28 @@ def test_a_clean_end_leaves_nothing(littered):
     close(remote)
     connect(server)  # Served only after the clean-up.
     assert is_gone(detached) and not files_of(server)
+
+
+def test_no_worker_serves_two_sessions(server):
+    workers = set()
+    for _ in range(3):
+        remote = connect(server)
+        folder = str(remote.get_function("tvm.rpc.server.workpath")(""))
+        (worker,) = (each for each in server.descendants() if _folder_of(each) == folder)
+        workers.add(worker)
+        close(remote)
+    assert len(workers) == 3
+
+
+def _folder_of(process):
+    with contextlib.suppress(psutil.Error):  # The last session's worker may be going.
+        return process.cwd()
+
+
+@pytest.mark.parametrize("daemon", ["tracker", "server"])
+def test_the_open_file_limit_is_raised_at_start(lab, daemon):
+    started = getattr(lab, daemon)(prefix=(require_tool("prlimit"), "--nofile=100:900"))
+    assert psutil.Process(started.pid).rlimit(psutil.RLIMIT_NOFILE) == (900, 900)
 
 
 def test_a_sessions_folder_goes_whole_and_its_links_are_not_followed(lab, tmp_path, add_one_so):
