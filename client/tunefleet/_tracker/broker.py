@@ -305,6 +305,7 @@ class _SharedLine:
     def _close(self) -> None:
         self.is_open = False
         self._beat_timer.cancel()
+        del self._listener  # Its traceback holds us, and so would keep TLS's buffers for long.
         self._line.close()
         for future in self._answers.values():
             if not future.done():

@@ -17,7 +17,7 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
 
     def __init__(self, codec: TlsCodec, protocol: asyncio.BaseProtocol) -> None:
         super().__init__()
-        self._codec = codec
+        self._codec, self._context = codec, codec.context
         self._protocol = cast(asyncio.Protocol, protocol)
         self._failure: ssl.SSLError | None = None
 
@@ -53,6 +53,8 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
         self.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        # We are in a cycle with the protocol, and the collector cannot see what TLS's buffers weigh.
+        del self._codec
         self._protocol.connection_lost(self._failure or exc)
 
     def pause_writing(self) -> None:
@@ -83,7 +85,7 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
         if name == "sslcontext":
-            return self._codec.context
+            return self._context
         return self._transport.get_extra_info(name, default)
 
     def get_protocol(self) -> asyncio.BaseProtocol:
