@@ -53,7 +53,7 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
         self.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        # We are in a cycle with the protocol, and the collector cannot see what TLS's buffers weigh.
+        # We are in a cycle with the protocol, and the collector cannot weigh TLS's buffers.
         del self._codec
         self._protocol.connection_lost(self._failure or exc)
 
