@@ -1,5 +1,6 @@
 """How to reach a tracker: its addresses, whether by TLS, whom to trust, and who we are."""
 
+import contextlib
 import os
 import re
 import ssl
@@ -13,7 +14,6 @@ from .tls.dialling import Trust
 MAX_ADDRESSES = 16
 _SCHEME = re.compile(r"([a-z]+)://", re.IGNORECASE)
 _IS_TLS = {"tls": True, "https": True, "http": False, "tcp": False, "rpc": False}
-_LOCAL_TRACKER = Address("127.0.0.1", DEFAULT_TRACKER_PORT)
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,9 @@ class TrackerRoute:
             moved = tuple(Address(each.host, port) for each in route.addresses)
             route = replace(route, addresses=moved)
         return route
+
+
+_LOCAL_ROUTE = TrackerRoute((Address("127.0.0.1", DEFAULT_TRACKER_PORT),))
 
 
 def parse_route(text: str, default_port: int = DEFAULT_TRACKER_PORT) -> TrackerRoute:
@@ -100,6 +103,18 @@ def tracker_route(
     return route
 
 
+def route_to(host: str | None, port: int | None) -> TrackerRoute:
+    """For the separate host and port that TVM's tools take. The variables fill the gaps."""
+    if not (host and port):
+        return _from_variables().overridden(host, port)
+    route = _LOCAL_ROUTE.overridden(host, port)
+    with contextlib.suppress(ValueError):  # Nothing is missing, so they need not be valid.
+        usual = _from_variables()
+        if usual.secure and set(route.addresses) <= set(usual.addresses):
+            return replace(route, secure=True)
+    return route
+
+
 def read_token(path: str) -> str:
     try:
         text = Path(path).expanduser().read_text(encoding="utf-8-sig")
@@ -131,6 +146,6 @@ def _from_variables() -> TrackerRoute:
     except ValueError as error:
         raise ValueError(f"TVM_TRACKER_HOST or TVM_TRACKER_PORT: {error}") from None
     try:
-        return parse_route(ours) if ours else TrackerRoute((_LOCAL_TRACKER,))
+        return parse_route(ours) if ours else _LOCAL_ROUTE
     except ValueError as error:
         raise ValueError(f"TUNEFLEET_TRACKER: {error}") from None

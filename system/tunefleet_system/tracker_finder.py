@@ -87,6 +87,10 @@ class _Search:
                 connection = await TrackerConnection.open(self._route, address, self._hello)
             except (OSError, ProtocolError) as error:
                 self._note_failure(address, error)
+            except Exception as error:  # Or the search would wait for ever.
+                if not self._found.done():
+                    self._found.set_result(error)
+                return
             else:
                 if self._found.done():
                     connection.close()

@@ -5,6 +5,7 @@ import socket
 import ssl
 import sys
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -172,6 +173,26 @@ def test_a_bad_certificate_is_refused_until_it_is_renewed(
             use()
     install(authority.issue())
     assert isinstance(fleet.measure("relayed", faulty_so), Measurement)
+
+
+def test_a_client_that_knew_the_tracker_says_why_it_waits(
+    authority, fleet, install, faulty_so, caplog
+):
+    fleet.status()
+    install(authority.issue(days=-1))
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(fleet.measure, "direct", faulty_so)
+        wait_until(lambda: "certificate has expired" in caplog.text, "the warning")
+        install(authority.issue())
+        assert isinstance(waiting.result(), Measurement)
+    assert caplog.text.count("; trying again") == 1
+
+
+def test_status_trusts_the_variables_ca_for_a_host_by_tls(tracker, authority):
+    where = ("--host", f"tls://{LOOPBACK}", "--port", tracker.port)
+    assert (
+        "relayed" in run_cli("status", *where, env={"TUNEFLEET_CA_FILE": authority.ca_file}).stdout
+    )
 
 
 def test_a_half_written_renewal_keeps_the_old_certificate(tracker, authority, fleet, install):

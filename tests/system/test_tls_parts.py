@@ -1,7 +1,9 @@
 """Routes as people type them, certificate files, and the TLS codec."""
 
+import asyncio
 import contextlib
 import ssl
+import weakref
 
 import click
 import pytest
@@ -11,10 +13,11 @@ from hypothesis import strategies as st
 
 from tests.support.certificates import Authority
 from tunefleet_system.flags import certificate_from
-from tunefleet_system.route import parse_route, tracker_route
+from tunefleet_system.route import parse_route, route_to, tracker_route
 from tunefleet_system.tls.certificates import make_own_certificate
 from tunefleet_system.tls.codec import TlsCodec
 from tunefleet_system.tls.contexts import pinning_context
+from tunefleet_system.tls.layer import TlsLayer
 
 OWN = make_own_certificate()
 
@@ -69,6 +72,15 @@ def test_our_variable_counts_only_when_tvms_are_unset(variables):
     assert str(tracker_route()) == "theirs:9190"
 
 
+def test_a_separate_host_and_port_keep_tls_for_the_variables_tracker(variables):
+    variables.setenv("TUNEFLEET_TRACKER", "tls://a:1,b:2")
+    assert str(route_to("b", 2)) == "tls://b:2"
+    assert str(route_to("c", None)) == "tls://c:1"
+    assert str(route_to("c", 3)) == "c:3"
+    variables.setenv("TUNEFLEET_TRACKER", "ssl://a")
+    assert str(route_to("tls://c", 3)) == "tls://c:3"
+
+
 def test_a_ca_file_that_cannot_serve(variables, tmp_path):
     (empty := tmp_path / "empty.pem").touch()
     for address, file, why in (
@@ -121,6 +133,15 @@ def test_bytes_arrive_however_the_stream_is_cut(sizes, step):
     wire = b"".join(map(client.encrypt, messages)) + client.farewell()
     received = [server.decrypt(wire[at : at + step]) for at in range(0, len(wire), step)]
     assert b"".join(received) == b"".join(messages) and server.ended
+
+
+def test_a_lost_connection_frees_its_buffers_without_the_collector():
+    codec = TlsCodec(OWN.context, accepted=True)
+    layer, alive = TlsLayer(codec, asyncio.Protocol()), weakref.ref(codec)
+    del codec
+    layer.connection_lost(None)
+    assert alive() is None
+    assert layer.get_extra_info("sslcontext") is OWN.context
 
 
 def test_a_changed_byte_is_an_error():

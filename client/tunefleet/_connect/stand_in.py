@@ -23,7 +23,7 @@ OPENING_S = 10.0
 
 
 async def stand_in(broker: Broker, listener: socket.socket, stop: asyncio.Event) -> None:
-    """Serves until `stop`, and then cuts what is open."""
+    """Serves until `stop`, which ends the sessions and the waits."""
     grants = Grants()
     async with asyncio.TaskGroup() as tasks:
         running: set[asyncio.Task[None]] = set()

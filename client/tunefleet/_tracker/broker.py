@@ -37,7 +37,7 @@ from tunefleet_system.tracker_connection import TrackerConnection, TrackerReject
 from tunefleet_system.tracker_finder import TrackerFinder
 
 from .._failure import SessionFailed
-from .api import Denied, NotTrusted, TrackerApi
+from .api import MAX_REASON_CHARS, Denied, NotTrusted, TrackerApi
 from .relay import Relay
 from .timings import TimingFilter
 from .waits import Waits
@@ -83,6 +83,8 @@ class Broker:
         self.is_extended = False
         """Whether the last grant came from a tunefleet tracker."""
         self.waits = Waits()
+        self._outage: str | None = None
+        """Why the tracker cannot be reached, as the user was last told."""
         self._mentioned_plain: set[str] = set()
         self._distrusted_until: dict[str, float] = {}
         self._timings = TimingFilter()
@@ -200,8 +202,12 @@ class Broker:
                     )
                     if isinstance(error, Denied) or (in_vain and not self.tracker.reached):
                         raise
+                    if in_vain and str(error) != self._outage:
+                        self._outage = str(error)
+                        log.warning("%s; trying again", one_line(self._outage, MAX_REASON_CHARS))
                     await asyncio.sleep(RECONNECT_EVERY_S)
                     continue
+                self._outage = None
                 if line.welcome is None:
                     return line
                 self._shared = _SharedLine(line, self.tracker.finder, self._modules, self.waits)

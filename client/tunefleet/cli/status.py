@@ -15,7 +15,7 @@ from rich.text import Text
 from tunefleet_protocol.status import Absence, DeviceState, DeviceStatus, FleetStatus, MissingDevice
 from tunefleet_protocol.text import one_line
 from tunefleet_protocol.tracker.labels import labels_of
-from tunefleet_system.route import TrackerRoute, parse_route
+from tunefleet_system.route import TrackerRoute, route_to
 
 from .._tracker.api import TrackerApi
 from .common import json_option, tracker_at, tracker_errors, tracker_option
@@ -62,9 +62,9 @@ def status(
 
 def _tracker_at(address: TrackerRoute | None, host: str | None, port: int | None) -> TrackerApi:
     try:
-        if host and port and not address:  # The variables add nothing, so they need not be valid.
-            address = parse_route(host, port)
-        return TrackerApi(tracker_at(address).route.overridden(host, port))
+        if host or port:
+            address = address.overridden(host, port) if address else route_to(host, port)
+        return tracker_at(address)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--host") from None
 

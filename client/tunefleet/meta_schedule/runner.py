@@ -17,7 +17,7 @@ from tvm.s_tir.meta_schedule.builder import BuilderInput
 
 from tunefleet_protocol.report import Report, exception_text
 from tunefleet_protocol.session.tensors import Device
-from tunefleet_system.route import tracker_route
+from tunefleet_system.route import route_to
 
 from .. import _background
 from .._compile.tvmscript import speed_up_parsing
@@ -87,8 +87,7 @@ class FleetRunner(ms.PyRunner):  # type: ignore[misc]
         request = LeaseRequest(key.strip(), rpc.session_priority, rpc.session_timeout_sec, wait)
         self._method = replace(_method_of(evaluator_config), alloc_repeat=alloc_repeat)
         if fleet is None:
-            host, port = rpc.tracker_host, rpc.tracker_port
-            fleet = Fleet((host, port) if host and port else tracker_route().overridden(host, port))
+            fleet = Fleet(route_to(rpc.tracker_host, rpc.tracker_port))
         broker = broker_of(fleet)
         self._tracker, self._key, self._inputs = broker.tracker, request.key, inputs
         self._effort = Effort(verify=verify, adaptive=evaluator_config is None)
