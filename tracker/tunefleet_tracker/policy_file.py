@@ -136,6 +136,9 @@ class PolicyFile:
         self._scheduler = scheduler
         scheduler.set_rules(self._rules, time.monotonic())
 
+    def let_go(self) -> None:
+        self._scheduler = None
+
     def reload(self) -> None:
         try:
             self._rules = self._read()

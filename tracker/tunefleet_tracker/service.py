@@ -115,6 +115,7 @@ class _Service:
                             await self._serve_term(term)
                     if not self._is_ready:
                         log.info("standing by on %s", url)
+                        self._warn_of_no_token()
                         self._say_ready()
                     await _until_any(stop, timeout_s=BEAT_S)
 
@@ -130,6 +131,14 @@ class _Service:
                 await _until_any(self._lifecycle.stop, term.lost)
         except HistoryError as error:
             log.error("%s; standing by, since drains and tokens are unknown", error)
+
+    def _warn_of_no_token(self) -> None:
+        rules = self._settings.rules
+        if rules.require_auth and not (rules.operator_token or rules.server_token):
+            log.warning(
+                "with --require-auth and no --token-file, this tracker can take over only while "
+                "the database holds a named token"
+            )
 
     def _warn_of_unused_state(self) -> None:
         assert self._dispatcher
@@ -150,6 +159,7 @@ class _Service:
             coordinator = Coordinator(settings.policy, stored, recorder, settings.rules)
             if self._policy_file:
                 self._policy_file.apply_to(coordinator.scheduler)
+                stack.callback(self._policy_file.let_go)
             coordinator.scheduler.adopt(recorder.left_open, time.monotonic())
             addresses = AddressChooser(self._addresses, self._advertised)
             port = Port(coordinator, addresses, settings.certificate)

@@ -3,6 +3,7 @@ import pytest
 from tests.tracker.core.harness import Harness
 from tunefleet_tracker.core.booking_choice import BadBooking, BookingConflict, BookingForbidden
 from tunefleet_tracker.core.effects import Topic
+from tunefleet_tracker.core.inventory import STOCK_MISSED_FOR_S
 from tunefleet_tracker.core.model import Client
 from tunefleet_tracker.core.rules import Rules, UserRules
 
@@ -126,3 +127,21 @@ def test_the_policy_limits_a_bookings_length_and_size(harness):
         harness.book("k", "ann", in_s=7199)
     harness.book("k", "ann", in_s=7200)
     harness.book("k", "boss", in_s=9000, for_s=1e6, count=3)
+
+
+def test_a_booking_follows_a_stock_server_to_its_new_port():
+    harness = Harness()
+    first = harness.stock_device("10.0.0.5", 9090)
+    harness.offer(first)
+    harness.book("k", "ann", for_s=200_000, count=1)
+    harness.do("remove_device", first)
+    second = harness.stock_device("10.0.0.5", 9091)
+    harness.offer(second)
+    assert harness.request(user="bob") not in harness.grants
+    assert harness.grants[harness.request(user="ann")] is second
+    (booking,) = harness.restarted().scheduler.bookings.by_id.values()
+    assert booking.devices == (second.name,)
+
+    harness.do("remove_device", second)
+    harness.wait(STOCK_MISSED_FOR_S + 1)
+    assert not harness.scheduler.bookings.by_id

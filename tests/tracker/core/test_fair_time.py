@@ -5,7 +5,8 @@ from itertools import count
 import pytest
 
 from tests.tracker.core.harness import Harness
-from tunefleet_tracker.core.model import Client
+from tunefleet_protocol.tracker.extension import SessionUpdate
+from tunefleet_tracker.core.model import Client, Session
 from tunefleet_tracker.core.rules import Rules, UserRules
 
 
@@ -144,6 +145,17 @@ def test_a_limit_on_devices_holds_across_keys_and_hosts_until_it_is_raised():
     assert third not in harness.grants
     harness.do("set_rules", Rules())
     assert third in harness.grants
+
+
+def test_a_session_that_turns_out_to_be_anothers_no_longer_counts_against_its_host():
+    harness = Harness()
+    harness.do("set_rules", Rules(default=UserRules(max_devices=1)))
+    busy, free = harness.device("busy", free=False), harness.device("free")
+    harness.do("update_session", busy, SessionUpdate(session="s", client="10.0.0.2", age_s=1))
+    stock = harness.request(client=Client("10.0.0.2"))
+    assert stock not in harness.grants
+    harness.do("adopt", [Session("s", busy.owner, "k", "busy", -1, user="ann", queued_s=0)])
+    assert harness.grants[stock] is free
 
 
 def test_a_priority_is_lowered_to_the_limit_and_restored_with_it():

@@ -59,6 +59,13 @@ def test_decisions_come_back_in_the_order_of_their_last_change(store):
 # Sessions
 
 
+def test_a_report_of_a_very_long_kind_is_saved(store, read):
+    report = CRASH.model_copy(update={"kind": random.Random(0).randbytes(4000).hex()})
+    save(store, ended("long", report=report), ended("next"))
+    assert read("session", "long").report.kind == report.kind
+    assert read("session", "next")
+
+
 def test_a_session_comes_back_whole(store, read):
     session = ended(AWKWARD, 1798203742.8725564, report=CRASH, user=AWKWARD, client="::1")
     session.priority, session.queued_s = -1.5, 0.25

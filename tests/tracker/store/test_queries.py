@@ -194,9 +194,12 @@ def test_an_endless_query_delays_no_write_and_is_interrupted(database, tmp_path,
         with pytest.raises(HistoryError):
             await answer
 
-    with contextlib.closing(readers.HistoryReaders(StateFolder(tmp_path))) as pool:
+    pool = readers.HistoryReaders(StateFolder(tmp_path))
+    try:
         asyncio.run(ask(pool))
         assert ended.wait(PATIENCE_S)
+    finally:
+        asyncio.run(pool.aclose())
 
 
 def test_a_damaged_page_costs_a_listing_at_most_its_block(indexed, tmp_path):

@@ -63,6 +63,14 @@ class BookingTable:
             else:
                 self.end(booking)
 
+    def move(self, name: str, new_name: str) -> None:
+        for booking in list(self._by_device.get(name, ())):
+            if not self.clash(new_name, booking.starts_at, booking.ends_at):
+                self._take_out(booking)
+                devices = tuple(new_name if each == name else each for each in booking.devices)
+                self.add(replace(booking, devices=devices))
+        self.leave_out(name)
+
     def advance(self, wall: float) -> set[str]:
         """Ends those that are over. Returns the devices whose bookings may have changed."""
         for booking in list(self.by_id.values()):

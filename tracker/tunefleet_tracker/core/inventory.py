@@ -81,14 +81,15 @@ class Inventory:
         away = (known for devices in self._away.values() for known in devices.values())
         return (known for known in away if known.presence is Presence.MISSING)
 
-    def arrive(self, device: Device) -> None:
-        """Also after a change to its labels."""
+    def arrive(self, device: Device) -> KnownDevice | None:
+        """Also after a change to its labels. Returns the stock server whose place it takes."""
         if device.ephemeral:
             self.remove(device.name)
-            return
+            return None
         stock_host = device.host if device.stock else None
         earlier = self.known.get(device.name)
-        if not earlier and stock_host and (former := self._former_self(device)):
+        former = self._former_self(device) if stock_host and not earlier else None
+        if former:
             self.remove(former.name)
         if not earlier and len(self.known) >= MAX_DEVICES:
             away = (known for devices in self._away.values() for known in devices.values())
@@ -98,6 +99,7 @@ class Inventory:
         self._put(known)
         if not earlier or earlier.stored() != known.stored():
             self._persist(known)
+        return former
 
     def _former_self(self, device: Device) -> KnownDevice | None:
         """A stock server comes back on another port, or with another address."""
@@ -123,12 +125,15 @@ class Inventory:
             self._unindex(known)
         return known is not None
 
-    def tick(self, now: float, grace_s: float) -> None:
+    def tick(self, now: float, grace_s: float) -> list[str]:
+        """Returns the names of the stock servers that it has given up."""
         while self._expected and next(iter(self._expected.values())) <= now - grace_s:
             self._miss(next(iter(self._expected)), Absence.DISAPPEARED)
         long_ago = now + self._clock.offset - STOCK_MISSED_FOR_S
-        for known in [each for each in self._missing_stock if each.since <= long_ago]:
-            self.remove(known.name)
+        names = [each.name for each in self._missing_stock if each.since <= long_ago]
+        for name in names:
+            self.remove(name)
+        return names
 
     def merge(self, stored: Mapping[str, str], now: float) -> None:
         """What this run has seen wins."""

@@ -64,8 +64,10 @@ class Matcher:
 
     def recount(self, device: Device, now: float) -> None:
         """Its session has turned out to be another user's."""
-        self.shares.release(device, now)
+        relieved = self.shares.release(device, now)
         self.refresh(device, now)
+        if relieved:
+            self._serve_account(relieved, now)
 
     def set_booking(self, device: Device, booking: Booking | None, now: float) -> None:
         """Takes effect at the next `publish` or `refresh`."""

@@ -66,7 +66,8 @@ class DeviceRegistry:
         self.devices[device.name] = device
         self._matcher.pools[device.key].add(device)
         self._requests.add_name(device.key, device.name)
-        self._inventory.arrive(device)
+        if former := self._inventory.arrive(device):
+            self.bookings.move(former.name, device.name)
         self._show_booking(device, now)
 
     def unlist(self, device: Device, now: float) -> None:

@@ -90,7 +90,8 @@ class Scheduler:
         """Ends the waits and the suspicions that are over, and brings speeds up to date."""
         for device in self.sessions.fail_overdue(self.devices, self._policy.lost_after_s, now):
             self.matcher.refresh(device, now)
-        self.inventory.tick(now, self._policy.lost_after_s)
+        for name in self.inventory.tick(now, self._policy.lost_after_s):
+            self.bookings.leave_out(name)
         self.matcher.shares.tick(now)
         self.wake(now)
         self._expect_booking(now)

@@ -57,10 +57,10 @@ class HistoryReaders:
             stop.set()
             self._open.remove(stop)
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
         for stop in self._open:
             stop.set()
-        self._threads.shutdown(cancel_futures=True)
+        await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
 
     def _run(self, query: Callable[[Queries], _Result], is_over: Callable[[], bool]) -> _Result:
         if is_over():

@@ -189,8 +189,7 @@ class HistoryRecorder:
             return await self._call(lambda: work(store.modules))
 
     async def close(self) -> None:
-        self.searches.close()
-        self.look_ups.close()
+        await asyncio.gather(self.searches.aclose(), self.look_ups.aclose())
         self._is_closing = True
         await self._flush()
         if self._store:

@@ -4,6 +4,7 @@ from pydantic import ValidationError
 
 from tunefleet_protocol.report import Report
 from tunefleet_protocol.status import Outcome, SessionRecord
+from tunefleet_protocol.tracker.message import MAX_NAME_CHARS
 
 from ..core.causes import cause_of
 from ..core.model import AWAITED, FINAL, NOT_EXPECTED, UNKNOWN, Confirmation, Session
@@ -35,7 +36,7 @@ def row_of(session: Session, clock_offset: float) -> Row:
         session.queued_s,
         session.started + clock_offset,
         None if session.ended is None else session.ended + clock_offset,
-        report and str(report.kind),
+        report and str(report.kind)[:MAX_NAME_CHARS],  # PostgreSQL indexes no long text.
         report and report.model_dump_json(),
         _confirmation_of(session) if session.owner else None,
         1 if report and report is session.finding else 0,
