@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 from tunefleet_protocol.report import Report
 from tunefleet_protocol.status import FleetStatus
 from tunefleet_system.address import Address
-from tunefleet_system.route import TrackerRoute, tracker_route
+from tunefleet_system.tracker.route import TrackerRoute, tracker_route
 
 from . import _background, _first_release
 from ._measure.batch import Batch

@@ -23,6 +23,11 @@ class DeviceState(StrEnum):
     UNRESPONSIVE = "unresponsive"  # Its server has gone silent.
 
 
+IN_SERVICE = frozenset(
+    (DeviceState.FREE, DeviceState.RESERVED, DeviceState.BUSY, DeviceState.PREPARING)
+)
+
+
 class Outcome(StrEnum):
     RUNNING = "running"
     OK = "ok"

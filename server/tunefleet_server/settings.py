@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tunefleet_system.access import Network
 from tunefleet_system.address import Address
-from tunefleet_system.route import TrackerRoute
+from tunefleet_system.tracker.route import TrackerRoute
 
 
 class ConnectMode(Enum):

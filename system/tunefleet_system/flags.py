@@ -11,8 +11,8 @@ import click
 
 from .access import Network
 from .address import is_service_link, parse_address
-from .route import TrackerRoute, parse_route, read_token, tracker_route
 from .tls.certificates import CertificateFiles
+from .tracker.route import TrackerRoute, parse_route, read_token, tracker_route
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem

@@ -12,7 +12,7 @@ from tunefleet_system.flags import (
     parse_size,
 )
 from tunefleet_system.listening import port_range
-from tunefleet_system.route import read_token, tracker_route
+from tunefleet_system.tracker.route import read_token, tracker_route
 
 
 @pytest.mark.parametrize(

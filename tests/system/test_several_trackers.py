@@ -12,10 +12,10 @@ from tests.support.certificates import Authority
 from tests.support.daemons import LOOPBACK, free_port
 from tunefleet import Fleet, Measurement
 from tunefleet._session.dialling import open_session
-from tunefleet._tracker.broker import Ticket
 from tunefleet._tracker.relay import Relay
-from tunefleet_system.route import parse_route
-from tunefleet_system.tracker_finder import TrackerFinder
+from tunefleet._tracker.ticket import Ticket
+from tunefleet_system.tracker.finder import TrackerFinder
+from tunefleet_system.tracker.route import parse_route
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])

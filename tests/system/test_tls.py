@@ -20,9 +20,9 @@ from tunefleet._session.dialling import open_session
 from tunefleet._tracker.api import TrackerApi
 from tunefleet._tracker.broker import Broker
 from tunefleet_system.address import Address
-from tunefleet_system.route import tracker_route
 from tunefleet_system.tls.certificates import make_own_certificate
 from tunefleet_system.tls.dialling import Trust
+from tunefleet_system.tracker.route import tracker_route
 
 KEYS = ("direct", "relayed")
 

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 from tests.support.certificates import Authority
 from tunefleet_system.flags import certificate_from
-from tunefleet_system.route import parse_route, route_to, tracker_route
 from tunefleet_system.tls.certificates import make_own_certificate
 from tunefleet_system.tls.codec import TlsCodec
 from tunefleet_system.tls.contexts import pinning_context
 from tunefleet_system.tls.layer import TlsLayer
+from tunefleet_system.tracker.route import parse_route, route_to, tracker_route
 
 OWN = make_own_certificate()
 
@@ -130,7 +130,7 @@ def connected_pair():
 def test_bytes_arrive_however_the_stream_is_cut(sizes, step):
     client, server = connected_pair()
     messages = [bytes([number]) * size for number, size in enumerate(sizes)]
-    wire = b"".join(map(client.encrypt, messages)) + client.farewell()
+    wire = b"".join(map(client.encrypt, messages)) + client.close_notify()
     received = [server.decrypt(wire[at : at + step]) for at in range(0, len(wire), step)]
     assert b"".join(received) == b"".join(messages) and server.ended
 

@@ -25,7 +25,7 @@ from tunefleet_system.flags import (
 )
 from tunefleet_system.listening import port_range
 
-from .access.caller import Rules
+from .access.caller import AccessRules
 from .core.model import Policy
 from .service import Settings, serve
 from .store.errors import HistoryError
@@ -151,7 +151,9 @@ def tracker(
         module_bytes=keep_modules,
         policy=Policy(unknown_key_grace, ageing, fair_share, lost_after),
         policy_file=policy_file and policy_file.expanduser(),
-        rules=Rules(token, server_token, require_auth, has_certificate=certificate is not None),
+        rules=AccessRules(
+            token, server_token, require_auth, has_certificate=certificate is not None
+        ),
         certificate=certificate,
     )
     run_daemon(partial(serve, settings), silent=silent, log_json=log_json)

@@ -10,7 +10,7 @@ from tunefleet_protocol.errors import ProtocolError
 from tunefleet_protocol.report import Report
 from tunefleet_system.daemon import StartupError
 
-from .access.caller import Caller, Rules
+from .access.caller import AccessRules, Caller
 from .access.gate import Gate, revocation_of
 from .access.tokens import Token
 from .core.effects import (
@@ -67,7 +67,7 @@ class Coordinator:
     """Owns the scheduler, and carries each of its effects to the peer or the store it is for."""
 
     def __init__(
-        self, policy: Policy, stored: StoredState, recorder: HistoryRecorder, rules: Rules
+        self, policy: Policy, stored: StoredState, recorder: HistoryRecorder, rules: AccessRules
     ) -> None:
         run_id, now = secrets.token_hex(4), time.monotonic()
         self.scheduler = Scheduler(policy, stored, run_id, self._perform, recorder.clock, now)

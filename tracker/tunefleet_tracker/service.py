@@ -23,7 +23,7 @@ from tunefleet_system.listening import BACKLOG, dialable_addresses, listen
 from tunefleet_system.systemd import activated_listener
 from tunefleet_system.tls.certificates import CertificateFiles
 
-from .access.caller import Rules
+from .access.caller import AccessRules
 from .coordinator import Coordinator
 from .core.model import Policy
 from .net.addresses import AddressChooser
@@ -61,7 +61,7 @@ class Settings:
     module_bytes: int
     policy: Policy
     policy_file: Path | None
-    rules: Rules
+    rules: AccessRules
     certificate: CertificateFiles | None
 
 
@@ -101,8 +101,8 @@ class _Service:
 
     async def take_turns(self, url: "DatabaseUrl") -> None:
         from .election.elector import Elector
-        from .election.patience import BEAT_S
         from .election.standby import Standby
+        from .election.vacancy import RENEW_EVERY_S
 
         settings, stop = self._settings, self._lifecycle.stop
         elector = Elector(url, list(filter(None, [self._advertised, *self._addresses])))
@@ -117,10 +117,10 @@ class _Service:
                         log.info("standing by on %s", url)
                         self._warn_of_no_token()
                         self._say_ready()
-                    await _until_any(stop, timeout_s=BEAT_S)
+                    await _until_any(stop, timeout_s=RENEW_EVERY_S)
 
     async def _serve_term(self, term: "Term") -> None:
-        from .election.rivals import show_term
+        from .election.successor import show_term
 
         try:
             async with self._matching(term.location, partial(show_term, seat=term.seat)):

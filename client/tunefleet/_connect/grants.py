@@ -1,6 +1,6 @@
 """The grants that local clients have been given, until they come for their sessions."""
 
-from .._tracker.broker import Ticket
+from .._tracker.ticket import Ticket
 
 MAX_GRANTS = 4096
 """A device withdraws an unclaimed grant by itself, so the oldest are worth nothing."""

@@ -4,10 +4,11 @@ import time
 from dataclasses import replace
 
 from tunefleet_protocol.report import Kind, Report
+from tunefleet_protocol.status import IN_SERVICE
 
 from .._failure import SessionFailed
 from .._tracker.inquiries import status_or_reason
-from .._tracker.requests import IN_SERVICE, devices_of
+from .._tracker.requests import devices_of
 from .attempts import Attempts
 from .batch import Batch
 from .trial import Measurement, Trial

@@ -9,9 +9,10 @@ from tunefleet_protocol.errors import ProtocolError
 from tunefleet_protocol.report import Kind, make_report
 from tunefleet_system import tcp
 
-from .._tracker.broker import Broker, Ticket
+from .._tracker.broker import Broker
 from .._tracker.inquiries import session_record, status_or_reason
 from .._tracker.requests import LeaseRequest, describe_key, devices_of, request_ticket
+from .._tracker.ticket import Ticket
 from .breaks import release_in
 from .lease import Lease
 

@@ -9,7 +9,7 @@ from tunefleet_system.address import Address
 from tunefleet_system.tcp import reason_of
 
 from .._tracker.api import STOCK
-from .._tracker.broker import Ticket
+from .._tracker.ticket import Ticket
 
 OVERTIME_S = 5.0
 """How long past the session's timeout we wait for the server's own report."""

@@ -7,7 +7,7 @@ from typing import TypeVar
 from tunefleet_system import tcp
 from tunefleet_system.tls.dialling import take_over
 
-from .._tracker.broker import Ticket
+from .._tracker.ticket import Ticket
 
 _Protocol = TypeVar("_Protocol", bound=asyncio.Protocol)
 

@@ -23,9 +23,9 @@ from tunefleet_system.tls.tunnel import tunnel
 
 from .._failure import SessionFailed
 from .._tracker.api import TrackerApi
-from .._tracker.broker import Ticket
 from .._tracker.inquiries import INQUIRY_S, session_record, settled_status
 from .._tracker.requests import LeaseRequest
+from .._tracker.ticket import Ticket
 from .breaks import (
     OVERTIME_S,
     Break,

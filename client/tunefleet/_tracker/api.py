@@ -27,10 +27,10 @@ from tunefleet_protocol.text import one_line
 from tunefleet_protocol.tracker import stock
 from tunefleet_protocol.tracker.extension import MAX_NAME_CHARS, first_problem
 from tunefleet_system.address import Address
-from tunefleet_system.route import TrackerRoute
 from tunefleet_system.tcp import reason_of
-from tunefleet_system.tracker_connection import TrackerConnection, TrackerRejection, Untrusted
-from tunefleet_system.tracker_finder import TrackerFinder
+from tunefleet_system.tracker.connection import TrackerConnection, TrackerRejection, Untrusted
+from tunefleet_system.tracker.finder import TrackerFinder
+from tunefleet_system.tracker.route import TrackerRoute
 
 from .._threads import in_thread
 

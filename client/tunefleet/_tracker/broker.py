@@ -10,35 +10,25 @@ import itertools
 import logging
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from tunefleet_protocol.errors import ProtocolError
 from tunefleet_protocol.report import Blame, Kind, Report, make_report
-from tunefleet_protocol.session.values import Dialect
 from tunefleet_protocol.text import one_line
 from tunefleet_protocol.tracker import stock
 from tunefleet_protocol.tracker.extension import (
     BEAT_S,
-    Beat,
-    Cancel,
     Finding,
-    Grant,
-    Message,
-    Place,
-    Refusal,
     Request,
     Timing,
 )
 from tunefleet_protocol.tracker.module_sender import ModuleSender
-from tunefleet_protocol.tracker.modules import ModuleDone, ModuleWanted
 from tunefleet_system.address import Address
-from tunefleet_system.tls.dialling import Trust
-from tunefleet_system.tracker_connection import TrackerConnection, TrackerRejection
-from tunefleet_system.tracker_finder import TrackerFinder
+from tunefleet_system.tracker.connection import TrackerConnection, TrackerRejection
 
 from .._failure import SessionFailed
 from .api import MAX_REASON_CHARS, Denied, NotTrusted, TrackerApi
-from .relay import Relay
+from .shared_line import SharedLine
+from .ticket import Ticket
 from .timings import TimingFilter
 from .waits import Waits
 
@@ -54,23 +44,6 @@ _LOOK_EVERY_S = 0.002
 MAX_REJECTIONS = 3
 """Of one request, in a row and each at once. A tracker also drops a client that has stalled."""
 MAX_PLAIN_MENTIONS = 16
-
-_DIALECTS: dict[str | None, Dialect] = {dialect.value: dialect for dialect in Dialect}
-
-
-class Ticket(NamedTuple):
-    """The right to one session. A stock tracker names neither the session nor the device."""
-
-    address: Address
-    match_key: str
-    device: str
-    session: str | None = None
-    dialect: Dialect | None = None
-    """Known only of a tunefleet server."""
-    trust: Trust | None = None
-    """Set if the session uses TLS."""
-    relay: Relay | None = None
-    """Set if the session passes through the tracker."""
 
 
 class Broker:
@@ -92,7 +65,7 @@ class Broker:
         self._ids = itertools.count(1)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._dialling = asyncio.Lock()
-        self._shared: _SharedLine | None = None
+        self._shared: SharedLine | None = None
 
     async def request(self, key: str, priority: float, avoid: Sequence[str] = ()) -> Ticket:
         """Waits until cancelled. Raises `SessionFailed` if the tracker refuses."""
@@ -126,7 +99,7 @@ class Broker:
             line = await self._connect()
             asked = time.monotonic()
             try:
-                if isinstance(line, _SharedLine):
+                if isinstance(line, SharedLine):
                     ticket = await line.ask(request)
                     self.rejection, self.is_extended = None, True
                     return ticket
@@ -179,12 +152,12 @@ class Broker:
         with contextlib.suppress(OSError):
             async with asyncio.timeout(TELL_S):
                 line = await self._connect()
-            if isinstance(line, _SharedLine):
+            if isinstance(line, SharedLine):
                 line.tell(message)
             else:
                 line.close()
 
-    async def _connect(self) -> "_SharedLine | TrackerConnection":
+    async def _connect(self) -> SharedLine | TrackerConnection:
         if self._loop is not (loop := asyncio.get_running_loop()):  # A new loop, or a fork.
             self._loop, self._dialling, self._shared = loop, asyncio.Lock(), None
             self._modules = ModuleSender()
@@ -210,112 +183,8 @@ class Broker:
                 self._outage = None
                 if line.welcome is None:
                     return line
-                self._shared = _SharedLine(line, self.tracker.finder, self._modules, self.waits)
+                self._shared = SharedLine(line, self.tracker.finder, self._modules, self.waits)
             return self._shared
-
-
-class _SharedLine:
-    """A connection to a tunefleet tracker. It closes itself once it is broken or idle."""
-
-    def __init__(
-        self, line: TrackerConnection, finder: TrackerFinder, modules: ModuleSender, waits: Waits
-    ) -> None:
-        self.is_open = True
-        self._line = line
-        self._finder = finder
-        self._relay = Relay(finder, line.address)
-        self._waits = waits
-        self._modules = modules
-        self._rejection: str | None = None
-        self._answers: dict[int, asyncio.Future[Grant | Refusal | None]] = {}
-        self._unsent: list[Request | Cancel] = []
-        self._loop = asyncio.get_running_loop()
-        self._unanswered_beats = 0
-        self._beat_timer = self._loop.call_later(BEAT_S, self._beat)
-        self._listener = asyncio.create_task(self._listen())
-        self._listener.add_done_callback(lambda _: self._close())
-        self.tell(*modules.start())
-
-    async def ask(self, request: Request) -> Ticket:
-        future = self._answers[request.id] = self._loop.create_future()
-        self._send(request)
-        try:
-            answer = await future
-        except asyncio.CancelledError:
-            self._send(Cancel(id=request.id))
-            raise
-        finally:
-            del self._answers[request.id]
-        if answer is None:
-            if self._rejection:
-                raise TrackerRejection(self._rejection)
-            raise ConnectionResetError("the tracker went away")
-        if isinstance(answer, Refusal):
-            raise SessionFailed(answer.report)
-        return self._ticket_in(answer)
-
-    def _ticket_in(self, grant: Grant) -> Ticket:
-        address, dialect = Address(grant.host, grant.port), _DIALECTS.get(grant.dialect)
-        relay = self._relay if grant.relayed else None
-        if relay:  # Behind a load balancer, the tracker does not know the address that we reach.
-            address, trust = relay.address, self._finder.route.trust_at(relay.address)
-        else:
-            trust = Trust(grant.fingerprint) if grant.fingerprint else None
-        return Ticket(address, grant.match_key, grant.device, grant.session, dialect, trust, relay)
-
-    def tell(self, *messages: Message) -> None:
-        """At once, since the process may be about to end."""
-        if messages:
-            self._line.send(*messages)
-
-    def _send(self, message: Request | Cancel) -> None:
-        """A batch makes several requests at once, and they share a packet."""
-        if not self._unsent:
-            self._loop.call_soon(self._flush)
-        self._unsent.append(message)
-
-    def _flush(self) -> None:
-        self._line.send(*self._unsent)
-        self._unsent.clear()
-
-    async def _listen(self) -> None:
-        try:
-            while True:
-                message = await self._line.receive()
-                self._unanswered_beats = 0
-                if isinstance(message, Grant | Refusal):
-                    future = self._answers.get(message.id)
-                    if future and not future.done():
-                        future.set_result(message)
-                elif isinstance(message, Place):
-                    if notice := self._waits.place(message, time.monotonic()):
-                        log.warning("%s", notice)
-                elif isinstance(message, ModuleWanted | ModuleDone):
-                    self.tell(*self._modules.take(message))
-        except TrackerRejection as error:
-            self._rejection = str(error)
-        except (OSError, ProtocolError):
-            pass
-
-    def _beat(self) -> None:
-        self.tell(*self._modules.expire(time.monotonic()))
-        may_live = self._unanswered_beats < self._finder.max_unanswered_beats
-        if (self._answers or self._modules) and may_live:
-            self._unanswered_beats += 1
-            self._line.send(Beat())
-            self._beat_timer = self._loop.call_later(BEAT_S, self._beat)
-        else:
-            self.is_open = False  # Now, or a request would reserve a device and never hear of it.
-            self._listener.cancel()
-
-    def _close(self) -> None:
-        self.is_open = False
-        self._beat_timer.cancel()
-        del self._listener  # Its traceback holds us, and so would keep TLS's buffers for long.
-        self._line.close()
-        for future in self._answers.values():
-            if not future.done():
-                future.set_result(None)
 
 
 async def _ask_stock(line: TrackerConnection, request: Request) -> Ticket:

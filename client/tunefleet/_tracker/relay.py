@@ -6,7 +6,7 @@ import socket
 
 from tunefleet_protocol.tracker.extension import BEAT_S
 from tunefleet_system.address import Address
-from tunefleet_system.tracker_finder import TrackerFinder
+from tunefleet_system.tracker.finder import TrackerFinder
 
 
 class Relay:

@@ -7,16 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tunefleet_protocol.report import Kind, make_report
-from tunefleet_protocol.status import DeviceState
 from tunefleet_protocol.tracker.extension import MAX_NAME_CHARS
 
 from .._failure import SessionFailed
-from .broker import Broker, Ticket
+from .broker import Broker
 from .inquiries import status_or_reason
 from .keys import describe_key as describe_key
 from .keys import devices_of as devices_of
+from .ticket import Ticket
 
-IN_SERVICE = (DeviceState.FREE, DeviceState.BUSY, DeviceState.RESERVED, DeviceState.PREPARING)
 MIN_WAIT_S = 1.0
 MAX_SECONDS = 1e9
 

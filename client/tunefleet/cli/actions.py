@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tunefleet_protocol.status import ActionRequest, ActionResult
-from tunefleet_system.route import TrackerRoute
+from tunefleet_system.tracker.route import TrackerRoute
 
 from . import completion
 from .asking import ask, checked

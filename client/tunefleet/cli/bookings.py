@@ -12,7 +12,7 @@ from tunefleet_protocol.status import (
     Bookings,
 )
 from tunefleet_protocol.text import one_line
-from tunefleet_system.route import TrackerRoute
+from tunefleet_system.tracker.route import TrackerRoute
 
 from .._tracker.api import user_and_host
 from . import completion

@@ -9,7 +9,7 @@ from tunefleet_system.address import DEFAULT_TRACKER_PORT, Address
 from tunefleet_system.daemon import Lifecycle, run_daemon
 from tunefleet_system.flags import flag, logging_flags
 from tunefleet_system.listening import listen
-from tunefleet_system.route import TrackerRoute, parse_route
+from tunefleet_system.tracker.route import TrackerRoute, parse_route
 
 from .._connect.stand_in import stand_in
 from .._tracker.broker import Broker

@@ -10,7 +10,7 @@ from rich.text import Text
 from tunefleet_protocol.session.tensors import Device
 from tunefleet_protocol.text import one_line
 from tunefleet_system.flags import DURATION, Parsed
-from tunefleet_system.route import TrackerRoute
+from tunefleet_system.tracker.route import TrackerRoute
 
 from .._measure.arguments import parse_device
 from .._tracker.api import Declined, NotTrusted, TrackerApi

@@ -11,10 +11,10 @@ from typing import Any
 import click
 
 from tunefleet_protocol.report import Blame, Call, Kind, Report
-from tunefleet_protocol.status import FleetStatus, SessionRecord
+from tunefleet_protocol.status import IN_SERVICE, FleetStatus, SessionRecord
 from tunefleet_protocol.text import one_line
 from tunefleet_system.flags import DURATION
-from tunefleet_system.route import TrackerRoute
+from tunefleet_system.tracker.route import TrackerRoute
 
 from .._fleet import Fleet
 from .._measure.calls import CACHE_FLUSH, LEGACY_ENTRY
@@ -22,7 +22,6 @@ from .._measure.model_files import holds_model
 from .._measure.options import DEFAULT_PRIORITY, DEFAULT_TRIAL_TIMEOUT_S, DEFAULT_WAIT_S
 from .._measure.trial import Measurement
 from .._tracker.api import NotFound, TrackerApi
-from .._tracker.requests import IN_SERVICE
 from .common import (
     NAME,
     WORK_FAILED,

@@ -17,7 +17,7 @@ from tvm.s_tir.meta_schedule.builder import BuilderInput
 
 from tunefleet_protocol.report import Report, exception_text
 from tunefleet_protocol.session.tensors import Device
-from tunefleet_system.route import route_to
+from tunefleet_system.tracker.route import route_to
 
 from .. import _background
 from .._compile.tvmscript import speed_up_parsing

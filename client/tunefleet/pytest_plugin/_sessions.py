@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from tunefleet_protocol.report import Kind, Report, evidence_text
-from tunefleet_system.route import read_token
+from tunefleet_system.tracker.route import read_token
 
 from .._failure import SessionFailed, report_of
 from .._fleet import Fleet

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tunefleet_system.flags import flag
-from tunefleet_system.route import tracker_route
+from tunefleet_system.tracker.route import tracker_route
 
 from ..launchers.remote.android.adb import server_address
 from ..launchers.remote.android.fitness import HoldPolicy

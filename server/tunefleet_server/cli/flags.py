@@ -24,7 +24,7 @@ from tunefleet_system.flags import (
     route_from_flags,
 )
 from tunefleet_system.listening import port_range
-from tunefleet_system.route import TrackerRoute
+from tunefleet_system.tracker.route import TrackerRoute
 
 from ..settings import ConnectMode, Limits, Settings
 

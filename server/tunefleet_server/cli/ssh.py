@@ -11,7 +11,7 @@ import click
 
 from tunefleet_system.daemon import StartupError
 from tunefleet_system.flags import Parsed, flag
-from tunefleet_system.route import tracker_route
+from tunefleet_system.tracker.route import tracker_route
 
 from ..launchers.remote.payload import sort_by_arch
 from ..launchers.remote.ssh.board import BoardLauncher, BoardSetup

@@ -15,9 +15,9 @@ from tunefleet_protocol.tracker.module_sender import ModuleSender
 from tunefleet_protocol.tracker.modules import MAX_MODULE_BYTES, ModuleDone, ModuleWanted
 from tunefleet_system.address import Address
 from tunefleet_system.reconnect import Reconnector
-from tunefleet_system.route import TrackerRoute
-from tunefleet_system.tracker_connection import TrackerConnection
-from tunefleet_system.tracker_finder import TrackerFinder
+from tunefleet_system.tracker.connection import TrackerConnection
+from tunefleet_system.tracker.finder import TrackerFinder
+from tunefleet_system.tracker.route import TrackerRoute
 
 from ..availability import OUT_OF_SERVICE, DevicePhase
 from ..session.relay.uploads import Upload

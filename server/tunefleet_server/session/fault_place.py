@@ -12,15 +12,15 @@ NEAR_BYTES = 1 << 20
 _UNTAGGED = (1 << 56) - 1  # Android keeps a tag in a heap pointer's top byte.
 
 
-class Place(NamedTuple):
+class FaultPlace(NamedTuple):
     words: str
     argument: int | None = None
 
 
-def describe_address(address: int, tensors: Mapping[int, Tensor]) -> Place | None:
+def describe_address(address: int, tensors: Mapping[int, Tensor]) -> FaultPlace | None:
     """None if nothing known is near it."""
     if address < NULL_BYTES:
-        return Place(f"a null pointer plus {_bytes(address)}" if address else "a null pointer")
+        return FaultPlace(f"a null pointer plus {_bytes(address)}" if address else "a null pointer")
     places = [
         (distance, position, f"{words} argument {position}, {tensor}")
         for position, tensor in tensors.items()
@@ -31,7 +31,7 @@ def describe_address(address: int, tensors: Mapping[int, Tensor]) -> Place | Non
     if not places:
         return None
     _, position, words = min(places)
-    return Place(words, position)
+    return FaultPlace(words, position)
 
 
 def _relation(address: int, tensor: Tensor) -> tuple[int, str]:

@@ -64,7 +64,7 @@ class TlsCodec:
         """What TLS itself has to say to the peer."""
         return self._outgoing.read()
 
-    def farewell(self) -> bytes:
+    def close_notify(self) -> bytes:
         if self.established:
             with contextlib.suppress(ssl.SSLError):  # It would wait for the peer's.
                 self._ssl.unwrap()

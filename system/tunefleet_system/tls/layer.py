@@ -71,7 +71,7 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
 
     def close(self) -> None:
         if not self.is_closing():
-            self._send(self._codec.farewell())
+            self._send(self._codec.close_notify())
             self._transport.close()
 
     def abort(self) -> None:

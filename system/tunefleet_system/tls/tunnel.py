@@ -12,8 +12,8 @@ import socket
 import sys
 import threading
 from pathlib import Path
-from typing import cast
 
+from ..joined import JoinedEnd
 from ..tcp import reason_of
 from .dialling import HANDSHAKE_S, Trust, take_over
 
@@ -106,8 +106,7 @@ async def _serve(control: socket.socket) -> None:
 
 
 async def _carry(local: socket.socket, remote: socket.socket) -> None:
-    near, far = _End(), _End()
-    near.other, far.other = far, near
+    near, far = JoinedEnd.pair()
     with local, remote, contextlib.suppress(OSError):
         local.setblocking(False)
         remote.setblocking(False)
@@ -123,31 +122,3 @@ async def _carry(local: socket.socket, remote: socket.socket) -> None:
         to_program.close()
         to_device.close()
         await asyncio.wait([near.closed, far.closed])
-
-
-class _End(asyncio.Protocol):
-    """Passes what it reads to the other end, no faster than that can write."""
-
-    other: "_End"
-
-    def __init__(self) -> None:
-        self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.transport: asyncio.Transport | None = None
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-
-    def data_received(self, data: bytes) -> None:
-        if self.other.transport and not self.other.transport.is_closing():
-            self.other.transport.write(data)
-
-    def pause_writing(self) -> None:
-        if self.other.transport:
-            self.other.transport.pause_reading()
-
-    def resume_writing(self) -> None:
-        if self.other.transport:
-            self.other.transport.resume_reading()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.closed.set_result(None)

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from tunefleet_protocol.access import Role, token_name
 from tunefleet_tracker.access import sign_ins, tokens
-from tunefleet_tracker.access.caller import Lack, Place, Rules
+from tunefleet_tracker.access.caller import AccessRules, CallerPlace, Lack
 from tunefleet_tracker.access.gate import Gate
 from tunefleet_tracker.access.permissions import OF_ROLE, Permission
 from tunefleet_tracker.core.effects import Topic
 
-STRICT = Rules("first", require_auth=True)
+STRICT = AccessRules("first", require_auth=True)
 
 
 class Store(dict):
@@ -98,24 +98,27 @@ def test_a_name_is_one_printable_word_or_is_refused(text):
 
 @pytest.mark.parametrize("secret", [None, "first", "anns"])
 def test_with_a_certificate_no_token_counts_without_tls(secret):
-    gate = Store().gate(Rules("first", require_auth=True, has_certificate=True))
+    gate = Store().gate(AccessRules("first", require_auth=True, has_certificate=True))
     gate.create("ann", Role.USER, "anns", None, 1)
-    plain = gate.identify(secret, secure=False, place=Place.THIS_HOST)
+    plain = gate.identify(secret, secure=False, place=CallerPlace.THIS_HOST)
     assert (plain.permissions, plain.denial(Permission.READ).lack) == (set(), Lack.TLS)
     assert bool(gate.identify(secret, secure=True).permissions) == bool(secret)
 
 
 def test_where_tokens_are_optional_the_flags_tokens_only_add_rights():
-    gate = Store().gate(Rules("shared", "shared", has_certificate=True))
+    gate = Store().gate(AccessRules("shared", "shared", has_certificate=True))
     caller = gate.identify("shared", secure=False)
     assert (caller.permissions, caller.name) == (set(Permission), None)
-    assert Permission.REGISTER in Store().gate(Rules("t")).identify("t", secure=False).permissions
+    assert (
+        Permission.REGISTER
+        in Store().gate(AccessRules("t")).identify("t", secure=False).permissions
+    )
 
 
 def test_where_tokens_are_optional_a_named_one_still_has_its_name_and_role():
-    gate = Store().gate(Rules())
+    gate = Store().gate(AccessRules())
     gate.create("vic", Role.VIEWER, "vics", None, 1)
-    caller = gate.identify("vics", secure=False, place=Place.THIS_HOST)
+    caller = gate.identify("vics", secure=False, place=CallerPlace.THIS_HOST)
     assert (caller.name, caller.permissions) == ("vic", OF_ROLE[Role.VIEWER])
     assert admits(gate, "another tracker's")
     gate.revoke("vic", 2)

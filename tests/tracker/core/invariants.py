@@ -3,11 +3,11 @@
 from collections import Counter
 from itertools import combinations
 
-from tunefleet_protocol.status import DeviceState, Outcome
+from tunefleet_protocol.status import IN_SERVICE, DeviceState, Outcome
 from tunefleet_tracker.core.inventory import Presence
 from tunefleet_tracker.core.matching import Matcher
 from tunefleet_tracker.core.model import AWAITED, Confirmation
-from tunefleet_tracker.core.pool import IN_SERVICE, Pool
+from tunefleet_tracker.core.pool import Pool
 from tunefleet_tracker.core.scheduler import Scheduler
 from tunefleet_tracker.core.sessions import RECENT_SESSIONS
 from tunefleet_tracker.core.shares import Shares

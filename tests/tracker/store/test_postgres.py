@@ -17,7 +17,7 @@ from tests.tracker.store.test_interface import AWKWARD, ended, save
 from tunefleet_tracker import command
 from tunefleet_tracker.core.effects import Persist, Topic
 from tunefleet_tracker.core.model import Session
-from tunefleet_tracker.election.patience import QUIET_LOOKS, QUIET_LOOKS_AFTER_OUTAGE, Patience
+from tunefleet_tracker.election.vacancy import QUIET_LOOKS, QUIET_LOOKS_AFTER_OUTAGE, VacancyWatch
 from tunefleet_tracker.store.errors import HistoryError
 from tunefleet_tracker.store.files import FILE_NAME
 from tunefleet_tracker.store.postgres import seat
@@ -87,17 +87,17 @@ def test_any_password_is_kept_and_any_text_is_read_or_refused(password, junk):
 # The seat
 
 
-def looks_until_vacant(patience, seen):
-    return next(count for count in range(100) if patience.is_vacant(seen))
+def looks_until_vacant(vacancy, seen):
+    return next(count for count in range(100) if vacancy.is_vacant(seen))
 
 
 def test_a_standby_claims_only_a_seat_that_is_empty_or_long_unrenewed():
-    patience, seats = Patience(), [seat.Seat("fleet", 1, "other", beat) for beat in range(50)]
-    assert not any(patience.is_vacant(each) for each in seats for _ in range(QUIET_LOOKS))
-    patience.note_outage()
-    assert looks_until_vacant(patience, seats[-1]) == QUIET_LOOKS_AFTER_OUTAGE
-    assert looks_until_vacant(patience, seats[0]) == QUIET_LOOKS
-    assert looks_until_vacant(patience, seats[0]._replace(holder=None)) == 0
+    vacancy, seats = VacancyWatch(), [seat.Seat("fleet", 1, "other", beat) for beat in range(50)]
+    assert not any(vacancy.is_vacant(each) for each in seats for _ in range(QUIET_LOOKS))
+    vacancy.note_outage()
+    assert looks_until_vacant(vacancy, seats[-1]) == QUIET_LOOKS_AFTER_OUTAGE
+    assert looks_until_vacant(vacancy, seats[0]) == QUIET_LOOKS
+    assert looks_until_vacant(vacancy, seats[0]._replace(holder=None)) == 0
 
 
 def test_a_claim_fails_after_a_renewal_or_another_claim(url):

@@ -17,7 +17,7 @@ _HINT = (
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class AccessRules:
     """What the tracker's flags say."""
 
     operator_token: str | None = field(default=None, repr=False)
@@ -41,7 +41,7 @@ class Shown(Enum):
     """It may be among the stored ones, which cannot be read yet."""
 
 
-class Place(Enum):
+class CallerPlace(Enum):
     """Where a caller is. It matters only while no flag gives an operator's token."""
 
     ELSEWHERE = auto()
@@ -72,14 +72,14 @@ class Denied(ProtocolError):
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    rules: Rules
+    rules: AccessRules
     permissions: frozenset[Permission]
     shown: Shown
     token: Token | None
     name: str | None
     """Whom its work counts for. None: whoever it claims to be."""
     secure: bool
-    place: Place
+    place: CallerPlace
 
     @property
     def is_operator(self) -> bool:
@@ -150,7 +150,7 @@ class Caller:
                 Lack.TOKEN,
                 "this action needs the token in the tracker's --token-file, or another operator's",
             )
-        if self.place is Place.THIS_HOST_BY_OTHER_NAME:
+        if self.place is CallerPlace.THIS_HOST_BY_OTHER_NAME:
             return Denied(
                 Lack.RIGHT,
                 "without --token-file, address the tracker as localhost or by IP address",

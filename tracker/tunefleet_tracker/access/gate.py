@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tunefleet_protocol.access import Role
 
 from ..core.effects import Persist, StoredState, Topic
-from .caller import Caller, Place, Rules, Shown
+from .caller import AccessRules, Caller, CallerPlace, Shown
 from .permissions import OF_ANYONE, OF_ROLE, Permission
 from .tokens import Token, TokenConflict, TokenTable, digest_of
 
@@ -19,7 +19,7 @@ _NOTHING: frozenset[Permission] = frozenset()
 class Gate:
     """Owns the tokens. A named token gives exactly its role, whatever others may do without one."""
 
-    def __init__(self, rules: Rules, stored: StoredState, persist: Callable[[Persist], None]):
+    def __init__(self, rules: AccessRules, stored: StoredState, persist: Callable[[Persist], None]):
         self.rules = rules
         self.tokens = TokenTable(persist)
         self.on_revoke: list[Callable[[Token], None]] = []
@@ -44,11 +44,11 @@ class Gate:
             self._end(self.tokens.merge(stored[Topic.TOKEN]))
 
     def identify(
-        self, secret: str | None, *, secure: bool, place: Place = Place.ELSEWHERE
+        self, secret: str | None, *, secure: bool, place: CallerPlace = CallerPlace.ELSEWHERE
     ) -> Caller:
         return self.identify_digest(digest_of(secret) if secret else None, secure, place)
 
-    def identify_digest(self, digest: str | None, secure: bool, place: Place) -> Caller:
+    def identify_digest(self, digest: str | None, secure: bool, place: CallerPlace) -> Caller:
         rules, name = self.rules, None
         permissions = self._without_token(place)
         # Both flags may name one file.
@@ -69,10 +69,10 @@ class Gate:
             permissions = _NOTHING
         return Caller(rules, permissions, shown, token, name, secure, place)
 
-    def _without_token(self, place: Place) -> frozenset[Permission]:
+    def _without_token(self, place: CallerPlace) -> frozenset[Permission]:
         if self.rules.require_auth:
             return _NOTHING
-        is_operator = place is Place.THIS_HOST and not self.rules.operator_token
+        is_operator = place is CallerPlace.THIS_HOST and not self.rules.operator_token
         permissions = OF_ROLE[Role.OPERATOR] if is_operator else OF_ANYONE
         return permissions if self.rules.server_token else permissions | {Permission.REGISTER}
 

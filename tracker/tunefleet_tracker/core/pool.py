@@ -4,14 +4,13 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import chain
 
-from tunefleet_protocol.status import DeviceState
+from tunefleet_protocol.status import IN_SERVICE, DeviceState
 from tunefleet_protocol.tracker.labels import Selector, selector_of
 
 from .lines import Queue
-from .model import BUSY, FREE, RESERVED, Counts, Device, Waiter
+from .model import FREE, Counts, Device, Waiter
 from .rules import login_of
 
-IN_SERVICE = frozenset((FREE, RESERVED, BUSY, DeviceState.PREPARING))
 MAX_SELECTORS = 256
 RELAYED: Selector = frozenset({("", "relayed")})
 """Selects the devices whose sessions pass through the tracker. No label has an empty name."""

@@ -21,8 +21,8 @@ from ..store.postgres.database import PostgresDatabase, errors_of
 from ..store.postgres.location import SharedDatabase
 from ..store.postgres.schema import migrate
 from ..store.postgres.url import DatabaseUrl
-from .patience import BEAT_S, Patience
-from .rivals import find_successor
+from .successor import find_successor
+from .vacancy import RENEW_EVERY_S, VacancyWatch
 
 ANSWER_S = 2
 MAX_ADDRESSES = 8
@@ -56,7 +56,7 @@ class Elector:
         self._addresses = " ".join(map(str, addresses[:MAX_ADDRESSES]))
         self._thread = ThreadPoolExecutor(1, "election")
         self._database: PostgresDatabase | None = None
-        self._patience = Patience()
+        self._vacancy = VacancyWatch()
         self._candidate = secrets.token_hex(8)
         self._is_first_look = True
         self.problem: str | None = None
@@ -68,7 +68,7 @@ class Elector:
         try:
             seat = await self._call(lambda database: seats.look(database, self._addresses))
             # The seat is ours already if only the answer to our claim was lost.
-            if seat.holder != self._candidate and self._patience.is_vacant(seat):
+            if seat.holder != self._candidate and self._vacancy.is_vacant(seat):
                 claimed = await self._call(self._claim(seat))
                 seat = claimed or seat
         except HistoryError as error:
@@ -77,7 +77,7 @@ class Elector:
             if str(error) != self.problem:
                 log.error("%s; standing by until it answers", error)
             self.problem = str(error)
-            self._patience.note_outage()
+            self._vacancy.note_outage()
             return None
         if self.problem:
             log.warning("%s answers again", self._url)
@@ -90,7 +90,9 @@ class Elector:
     @contextlib.asynccontextmanager
     async def keeping(self, term: Term) -> AsyncIterator[None]:
         """Renews the seat during the body, and then leaves it to a standby."""
-        jobs = [asyncio.create_task(job) for job in (self._renew(term), self._watch_rivals(term))]
+        jobs = [
+            asyncio.create_task(job) for job in (self._renew(term), self._watch_for_successor(term))
+        ]
         for job in jobs:
             job.add_done_callback(lambda _: term.lost.set())
         try:
@@ -130,12 +132,12 @@ class Elector:
                 elif not term.lost.is_set():
                     term.standbys = [address for each in standbys for address in each.split()]
                     term.beats_unrenewed, location.outage, has_failed = 0, None, False
-            await asyncio.sleep(BEAT_S)
+            await asyncio.sleep(RENEW_EVERY_S)
 
-    async def _watch_rivals(self, term: Term) -> None:
+    async def _watch_for_successor(self, term: Term) -> None:
         """Without the database, we go on matching unless a standby has taken over."""
         while not term.lost.is_set():
-            await asyncio.sleep(BEAT_S)
+            await asyncio.sleep(RENEW_EVERY_S)
             term.beats_unrenewed += 1
             is_in_doubt = term.beats_unrenewed > 3 and term.standbys
             if is_in_doubt and (rival := await find_successor(term.seat, term.standbys)):

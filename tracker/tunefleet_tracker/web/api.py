@@ -9,13 +9,14 @@ from ..access.permissions import Permission
 from ..coordinator import Coordinator
 from . import pages
 from .actions import Actions
+from .bookings import BookingRoutes
 from .events import EventStreams
 from .guard import Guard
 from .history import HistoryRoutes
 from .json_text import printable_json
-from .lab import LabRoutes
 from .metrics import Metrics
 from .openapi import document
+from .queue import QueueRoutes
 from .routes import JSON, V1, Route, query_of
 from .sign_in import SignInRoutes
 from .tokens import TokenRoutes
@@ -45,7 +46,8 @@ class Api:
             ),
             *HistoryRoutes(coordinator, self._views).routes,
             *Actions(coordinator).routes,
-            *LabRoutes(coordinator).routes,
+            *QueueRoutes(coordinator).routes,
+            *BookingRoutes(coordinator).routes,
             *TokenRoutes(coordinator, guard.gate).routes,
             *SignInRoutes(guard).routes,
             *pages.ROUTES,

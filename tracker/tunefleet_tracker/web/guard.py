@@ -11,7 +11,7 @@ from aiohttp import hdrs, web
 
 from tunefleet_system.address import ip_of, parse_address
 
-from ..access.caller import Denied, Lack, Place
+from ..access.caller import CallerPlace, Denied, Lack
 from ..access.gate import Gate
 from ..access.permissions import Permission
 from ..access.sign_ins import SignIn, SignInTable
@@ -39,7 +39,7 @@ class Guard:
         sign_in = request[SIGN_IN] = None if secret else self._sign_in_of(request)
         if sign_in:
             caller = self.gate.identify_digest(
-                sign_in.token_digest, request.secure, Place.ELSEWHERE
+                sign_in.token_digest, request.secure, CallerPlace.ELSEWHERE
             )
         else:
             caller = self.gate.identify(secret, secure=request.secure, place=_place_of(request))
@@ -110,12 +110,12 @@ def _bearer_token(request: web.Request) -> str | None:
     return shown.strip() if scheme.lower() == "bearer" else None
 
 
-def _place_of(request: web.Request) -> Place:
+def _place_of(request: web.Request) -> CallerPlace:
     if not is_loopback(request.remote or ""):
-        return Place.ELSEWHERE
+        return CallerPlace.ELSEWHERE
     try:
         host = parse_address(request.host).host.lower()
     except ValueError:
-        return Place.THIS_HOST_BY_OTHER_NAME
+        return CallerPlace.THIS_HOST_BY_OTHER_NAME
     is_ours = ip_of(host) or is_loopback(host) or host == socket.gethostname().lower()
-    return Place.THIS_HOST if is_ours else Place.THIS_HOST_BY_OTHER_NAME
+    return CallerPlace.THIS_HOST if is_ours else CallerPlace.THIS_HOST_BY_OTHER_NAME

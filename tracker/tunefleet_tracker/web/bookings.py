@@ -1,6 +1,5 @@
-"""The queue and bookings."""
+"""Lists, makes and ends bookings."""
 
-import asyncio
 import secrets
 import time
 
@@ -12,8 +11,6 @@ from tunefleet_protocol.status import (
     BookingRequest,
     BookingResult,
     Bookings,
-    Queue,
-    QueuedRequest,
 )
 
 from ..access.caller import Caller, Denied
@@ -21,9 +18,8 @@ from ..access.permissions import Permission
 from ..coordinator import Coordinator
 from ..core.booking_choice import BadBooking, BookingConflict, BookingForbidden
 from ..core.bookings import moment
-from ..core.model import Booking, Waiter
+from ..core.model import Booking
 from ..core.rules import login_of
-from ..core.targets import split_target
 from .routes import V1, Route, body_of, caller_of, logged, query_of, saved
 from .views import booking_view
 
@@ -32,28 +28,18 @@ CLOCKS_DIFFER_BY_S = 120
 _NAMES_LISTED = 5
 
 
-class QueueQuery(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    key: str | None = Field(default=None, description="With a selector, only requests for that.")
-    limit: int = Field(default=200, ge=1, le=1000)
-
-
 class UnbookQuery(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     by: str | None = Field(default=None, max_length=256, description="The caller, without a token.")
 
 
-class LabRoutes:
+class BookingRoutes:
     def __init__(self, coordinator: Coordinator) -> None:
         self._recorder = coordinator.recorder
         self._scheduler = coordinator.scheduler
         read, book, path = Permission.READ, Permission.BOOK, V1 + "/bookings"
         self.routes = [
-            Route(
-                "GET", V1 + "/queue", "Who waits.", self.queue, Queue, needs=read, query=QueueQuery
-            ),
             Route("GET", path, "Bookings, by their start.", self.bookings, Bookings, needs=read),
             Route(
                 "POST",
@@ -74,40 +60,6 @@ class LabRoutes:
                 query=UnbookQuery,
             ),
         ]
-
-    async def queue(self, request: web.Request) -> Queue:
-        query = query_of(request, QueueQuery)
-        if query.key is not None:
-            found = self._requests_for(query.key.strip())
-            shown = [self._queued(*each) for each in found[: query.limit]]
-            return Queue(requests=shown, total=len(found))
-        pending = {k: c.pending for k, c in self._scheduler.requests.counts().items() if c.pending}
-        shown = []
-        for key in sorted(pending):
-            if len(shown) < query.limit:
-                found = self._requests_for(key)[: query.limit - len(shown)]
-                shown += [self._queued(*each) for each in found]
-                await asyncio.sleep(0)  # Lets grants go on.
-        return Queue(requests=shown, total=max(sum(pending.values()), len(shown)))
-
-    def _requests_for(self, target: str) -> list[tuple[int, Waiter]]:
-        places, pools, now = self._scheduler.places, self._scheduler.matcher.pools, time.monotonic()
-        if found := places.in_order(target, now):
-            return list(enumerate(found, start=1))
-        split = split_target(target, pools) if target not in pools else None
-        of_key = enumerate(places.in_order(split[0], now) if split else (), start=1)
-        return [(position, waiter) for position, waiter in of_key if waiter.target == target]
-
-    def _queued(self, position: int, waiter: Waiter) -> QueuedRequest:
-        return QueuedRequest(
-            position=position,
-            key=waiter.target,
-            user=waiter.user,
-            client=waiter.client.host,
-            priority=waiter.priority,
-            since=waiter.arrived + self._recorder.clock.offset,
-            blocked=self._scheduler.places.blocked(waiter),
-        )
 
     async def bookings(self, request: web.Request) -> Bookings:
         found = sorted(self._scheduler.bookings.by_id.values(), key=lambda b: (b.starts_at, b.id))

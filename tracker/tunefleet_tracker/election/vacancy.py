@@ -2,14 +2,14 @@
 
 from ..store.postgres.seat import Seat
 
-BEAT_S = 0.5
+RENEW_EVERY_S = 0.5
 """The active tracker renews the seat so often, and a standby looks at it so often."""
 QUIET_LOOKS = 6
 QUIET_LOOKS_AFTER_OUTAGE = 14
 """The active tracker needs time to connect again, and holds all that it could not save."""
 
 
-class Patience:
+class VacancyWatch:
     """Counts looks, not seconds, so that a stall of ours or the database's deposes nobody."""
 
     def __init__(self) -> None:

@@ -7,10 +7,10 @@ import random
 from tunefleet_protocol.errors import ProtocolError
 from tunefleet_protocol.tracker.extension import BEAT_S, SILENCE_S, Hello
 
-from .address import Address
+from ..address import Address
+from ..tcp import reason_of
+from .connection import HungUp, TrackerConnection, TrackerRejection, Untrusted
 from .route import TrackerRoute
-from .tcp import reason_of
-from .tracker_connection import HungUp, TrackerConnection, TrackerRejection, Untrusted
 
 HEAD_START_S = 0.25
 """For the tracker that answered last, before the others are dialled too."""

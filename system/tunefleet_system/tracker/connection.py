@@ -20,10 +20,10 @@ from tunefleet_protocol.tracker.extension import (
 )
 from tunefleet_protocol.tracker.frames import TRACKER_MAGIC, FrameReader
 
-from . import tcp
-from .address import Address
+from .. import tcp
+from ..address import Address
+from ..tls.contexts import why_untrusted
 from .route import TrackerRoute
-from .tls.contexts import why_untrusted
 
 MAX_REPLY_BYTES = 16 * 1024 * 1024
 """Room for the SUMMARY of a large fleet."""

@@ -7,9 +7,9 @@ import ssl
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .address import DEFAULT_TRACKER_PORT, Address, address_from_tvm, parse_address, parse_port
-from .tls.contexts import verifying_context
-from .tls.dialling import Trust
+from ..address import DEFAULT_TRACKER_PORT, Address, address_from_tvm, parse_address, parse_port
+from ..tls.contexts import verifying_context
+from ..tls.dialling import Trust
 
 MAX_ADDRESSES = 16
 _SCHEME = re.compile(r"([a-z]+)://", re.IGNORECASE)

@@ -1,0 +1,1 @@
+"""Reaching a tracker, as clients and servers both do."""
