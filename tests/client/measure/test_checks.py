@@ -1,6 +1,8 @@
 """`expect`, `reference` and `check_bounds`, with real kernels on real servers."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -185,3 +187,14 @@ def test_the_run_command(fleet, tracker, add_one, tmp_path, monkeypatch):
     assert run(add_one(then="b[n]=1"), "--check-bounds", code=1) == "memory_corruption"
     assert "cannot read absent.npy" in run(add_one(), "--expect", "1=absent.npy", code=2)
     assert "such as 2=c.npy" in run(add_one(), "--expect", "b.npy", code=2)
+
+
+def test_ml_dtypes_is_imported_only_for_a_type_that_numpy_lacks():
+    script = (
+        "import sys\n"
+        "from tunefleet._measure.arrays import Operand, element_type\n"
+        "for name in ('float32', 'bool', 'bfloat16'):\n"
+        "    print(element_type(Operand(name, (1,))), 'ml_dtypes' in sys.modules)\n"
+    )
+    said = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert said.splitlines() == ["float32 False", "bool False", "bfloat16 True"]
