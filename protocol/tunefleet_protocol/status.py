@@ -56,6 +56,9 @@ class Facts(Model):
     gpu: str | None = None
     gpu_memory_bytes: int | None = None
     gpu_driver: str | None = None
+    behind_gateway: bool | None = Field(
+        default=None, description="True if its address is that of another machine, which serves it."
+    )
     warning: str | None = Field(default=None, description="What is wrong with how it is set up.")
 
 

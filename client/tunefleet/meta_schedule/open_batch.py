@@ -2,7 +2,6 @@
 
 import asyncio
 import queue
-import threading
 from collections.abc import Callable, Hashable, Sequence
 
 from tunefleet_protocol.report import Report
@@ -25,7 +24,6 @@ class OpenBatch:
         disturbed: bool = False,
     ) -> None:
         self.disturbed = disturbed
-        self.lock = threading.Lock()
         self.compiled = 0
         self.ahead: dict[Hashable, Trial | Report] = {}
         """What a builder has handed over, until the tuner asks for it."""

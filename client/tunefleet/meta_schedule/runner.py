@@ -123,12 +123,11 @@ class FleetRunner(ms.PyRunner):  # type: ignore[misc]
         self._track(batch.first_timings)
 
         def hand_over(path: str | None, built: BuilderInput) -> None:
-            with batch.lock:
-                batch.compiled += 1
-                if path is not None and overlaps:
-                    infos = list(ArgInfo.from_entry_func(built.mod, remove_preproc=True))
-                    device = Device(built.target.get_target_device_type())
-                    batch.ahead[path, device, _specs(infos)] = self._add(batch, path, device, infos)
+            batch.compiled += 1
+            if path is not None and overlaps:
+                infos = list(ArgInfo.from_entry_func(built.mod, remove_preproc=True))
+                device = Device(built.target.get_target_device_type())
+                batch.ahead[path, device, _specs(infos)] = self._add(batch, path, device, infos)
             self._progress.show(str(batch))
 
         try:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 from tunefleet_protocol.report import Blame, Kind, Report
 from tunefleet_protocol.session.tensors import CPU, Device
 
+from ..launchers.commands import run_command
 from ..launchers.slot import Slot
-from ..launchers.this_host import run_command
 
 log = logging.getLogger(__name__)
 

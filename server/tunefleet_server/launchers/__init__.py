@@ -84,7 +84,11 @@ class Worker(ABC):
         """Its session starts now. It may have been waiting for days."""
 
     def fork_answers(self, reply: bytes) -> bool:
-        """Whether a fork of it replies on its stream too. Asked before each reply is passed on."""
+        """Whether a fork of it replies on its stream too. Asked before each reply is passed on.
+
+        It may block: for a second at the first reply, which starts the tracing of faults, and for
+        a quarter of one while a kernel's fork runs.
+        """
         return False
 
     def output(self) -> str:

@@ -9,7 +9,8 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .this_host import read_text, run_command
+from .commands import run_command
+from .this_host import read_text
 
 ALL = "all"
 MAX_GPUS = 64

@@ -9,7 +9,7 @@ import re
 import signal
 from dataclasses import dataclass
 
-from .this_host import OutputTail
+from .commands import OutputTail
 
 MAX_LINE_BYTES = 1024
 """Of an unfinished line only this much of the end is kept."""

@@ -29,7 +29,7 @@ from .relay.phases import WORKER_HAS_REQUEST
 from .relay.relay import Relay
 from .relay.uploads import Upload
 from .subject import CallLimits, subject_of_failure, subject_of_finding, with_subject
-from .verdict import Problem, Verdict, gravity_of
+from .verdict import Problem, Verdict, severity_of
 from .watchdog import Watchdog
 from .worker_death import judge_death
 
@@ -213,8 +213,8 @@ class Session:
             checked = self._context.settings.limits.check_bounds or (overran and not fatal)
             limits = CallLimits(self._timeout_s, checked)
             report = with_subject(report, subject, self.relay.handles, limits)
-        gravity = gravity_of(report, fatal=fatal, idle=idle)
-        self._on_report(report, self.verdict.consider(report, gravity), origin and origin.upload)
+        severity = severity_of(report, fatal=fatal, idle=idle)
+        self._on_report(report, self.verdict.consider(report, severity), origin and origin.upload)
         return report
 
     def _report_of(self, problem: Problem, operation: str | None, evidence: WorkerExit) -> Report:

@@ -17,7 +17,7 @@ class Problem(NamedTuple):
     never_retry: bool = False  # An operator's decision, which a client must not undo.
 
 
-class Gravity(IntEnum):
+class Severity(IntEnum):
     ABANDONED = auto()  # The client left, or let the session run out.
     CALL_FAILED = auto()
     CANCELLED_BY_OPERATOR = auto()
@@ -30,18 +30,18 @@ class Gravity(IntEnum):
 _SPOILS_WORKER = (Kind.CRASH, Kind.MEMORY_CORRUPTION, Kind.DEVICE_FAULT)
 
 
-def gravity_of(report: Report, *, fatal: bool, idle: bool) -> Gravity:
+def severity_of(report: Report, *, fatal: bool, idle: bool) -> Severity:
     """`fatal` if it ended the session; `idle` if the worker had nothing to do then."""
     if report.blame == Blame.DEVICE:
         failed = report.kind in (Kind.DEVICE_FAULT, Kind.DEVICE_LOST, Kind.WRONG_RESULT)
-        return Gravity.DEVICE_FAILED if failed else Gravity.DEVICE_UNFIT
+        return Severity.DEVICE_FAILED if failed else Severity.DEVICE_UNFIT
     if report.blame == Blame.OPERATOR:
-        return Gravity.CANCELLED_BY_OPERATOR
+        return Severity.CANCELLED_BY_OPERATOR
     if report.kind == Kind.CANCELLED or (report.kind == Kind.TIMEOUT and idle):
-        return Gravity.ABANDONED
+        return Severity.ABANDONED
     if report.kind in _SPOILS_WORKER or (fatal and report.blame == Blame.WORKLOAD):
-        return Gravity.WORKER_SPOILT
-    return Gravity.WRONG_RESULT if report.kind == Kind.WRONG_RESULT else Gravity.CALL_FAILED
+        return Severity.WORKER_SPOILT
+    return Severity.WRONG_RESULT if report.kind == Kind.WRONG_RESULT else Severity.CALL_FAILED
 
 
 class Verdict:
@@ -49,11 +49,11 @@ class Verdict:
 
     def __init__(self) -> None:
         self.report: Report | None = None
-        self._gravity = 0
+        self._severity = 0
 
-    def consider(self, report: Report, gravity: Gravity) -> bool:
+    def consider(self, report: Report, severity: Severity) -> bool:
         """Whether `report` is now the verdict."""
-        graver = gravity > self._gravity
+        graver = severity > self._severity
         if graver:
-            self.report, self._gravity = report, gravity
+            self.report, self._severity = report, severity
         return graver

@@ -16,7 +16,7 @@ from tunefleet_protocol.session import findings, packets
 from tunefleet_protocol.session.packets import Code, packet
 from tunefleet_protocol.session.tensors import BYTE, CPU, DType, Tensor
 from tunefleet_protocol.session.values import Dialect, Pointer
-from tunefleet_server.session.verdict import Verdict, gravity_of
+from tunefleet_server.session.verdict import Verdict, severity_of
 
 ECC = "CUDA: uncorrectable ECC error encountered"
 RAISER = """
@@ -216,7 +216,7 @@ def test_a_gpu_that_has_vanished_is_noticed():
     assert harness.relay.guard.vanished == {CUDA}
 
 
-def test_reports_in_rising_order_of_gravity():
+def test_reports_in_rising_order_of_severity():
     rising = [
         (make_report(Kind.TIMEOUT, ""), True, True),
         (make_report(Kind.BAD_ARGUMENT, ""), False, False),
@@ -227,7 +227,7 @@ def test_reports_in_rising_order_of_gravity():
     ]
     for order in (rising, rising[::-1]):
         verdict = Verdict()
-        taken = [verdict.consider(r, gravity_of(r, fatal=f, idle=i)) for r, f, i in order]
+        taken = [verdict.consider(r, severity_of(r, fatal=f, idle=i)) for r, f, i in order]
         assert verdict.report is rising[-1][0]
         assert sum(taken) == (len(rising) if order is rising else 1)
 

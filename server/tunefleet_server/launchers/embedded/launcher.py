@@ -20,9 +20,11 @@ from ...worker.fault import Fault
 from ...worker.linker import find_compiler
 from ...worker.setup import LOOP_FAILED, READY, TEMP_FOLDER, WorkerSetup, unusable_folder
 from .. import Launcher, Unavailable, Worker, WorkerExit
+from ..commands import OutputTail
 from ..faults.evidence import LastFault
+from ..memory import OomWatch, tree_memory_bytes
 from ..slot import Slot
-from ..this_host import OomWatch, OutputTail, host_facts, tree_memory_bytes
+from ..this_host import host_facts
 from .fork_client import LOAD_TIMEOUT_S, ForkClient, Reply
 from .output import PipeReader
 

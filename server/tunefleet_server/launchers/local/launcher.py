@@ -23,13 +23,15 @@ from tunefleet_system.tcp import dial
 from ...worker import ptrace
 from ...worker.descendants import children_of
 from ...worker.fault import Fault
+from ...worker.linker import find_compiler
 from ...worker.machines import arch_of
 from .. import Unavailable, WorkerExit
 from ..faults.evidence import LastFault
 from ..inner_command import fill_template
 from ..inner_server import InnerServer, InnerServerLauncher, InnerWorker
+from ..memory import OomWatch, tree_memory_bytes
 from ..slot import Slot
-from ..this_host import OomWatch, host_facts, is_stopped, tree_memory_bytes
+from ..this_host import host_facts, is_stopped
 from .fault_watch import watch_for_faults
 from .forks import ForkWatch
 from .relative_paths import anchor_command, anchor_environment, mentioned_entries
@@ -92,12 +94,17 @@ class CommandLauncher(InnerServerLauncher):
             raise Unavailable(f"{self._latest.folder.path} was deleted; making a new folder")
 
     async def facts(self) -> Facts:
-        known: dict[str, object] = {"can_link": bool(shutil.which("g++"))}  # As stock servers do.
+        known: dict[str, object] = {"can_link": self._can_link()}
         if runtime := self._latest and self._latest.runtime_file():
             known |= {"arch": arch_of(runtime), "tvm_version": _wheel_version(runtime)}
         if release := self._latest and self._latest.log.tvm_version:
             known["tvm_version"] = release
         return host_facts(self.slot.cpus).model_copy(update=known)
+
+    def _can_link(self) -> bool:
+        """TVM's Python server takes any compiler, and its native one only g++."""
+        is_python = Path(self._command[0]).name.startswith("python")
+        return bool(find_compiler() if is_python else shutil.which("g++"))
 
 
 class _LocalServer(InnerServer):

@@ -27,4 +27,5 @@ def common_facts(output: str) -> Facts:
         cpu_features=cpu_features(output),
         memory_bytes=int(memory_kib[1]) * 1024 if memory_kib else None,
         can_link=bool(value_in(output, "compiler")),
+        behind_gateway=True,
     )

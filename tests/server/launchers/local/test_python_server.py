@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.daemons import run_cli
 from tests.support.stock_client import assert_adds_one, load, report_of, request_when_free
+from tunefleet_server.launchers.local.launcher import CommandLauncher
+from tunefleet_server.launchers.slot import Slot
 
 STOCK_SERVER = (
     f"{shlex.quote(sys.executable)} -m tvm.exec.rpc_server "
@@ -49,3 +51,15 @@ def test_a_bad_command_is_refused(tmp_path, template, code, complaint):
     done = run_cli("server", *where, "--exec", template)
     assert done.returncode == code
     assert complaint in done.stderr
+
+
+@pytest.mark.parametrize(("program", "links"), [("python3", True), ("tvm_rpc", False)])
+async def test_only_the_python_server_links_with_another_compiler(
+    tmp_path, monkeypatch, program, links
+):
+    (tmp_path / "clang").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for name in ("CC", "CXX"):
+        monkeypatch.delenv(name, raising=False)
+    facts = await CommandLauncher([program], tmp_path, Slot()).facts()
+    assert facts.can_link is links

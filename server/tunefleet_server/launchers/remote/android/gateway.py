@@ -13,7 +13,7 @@ from tunefleet_system.address import Address, ip_of
 from tunefleet_system.daemon import StartupError
 from tunefleet_system.reconnect import Reconnector
 
-from ...this_host import run_command
+from ...commands import run_command
 from . import profile
 from .adb import ANSWER_TIMEOUT_S, AdbError, Transport, track_devices
 from .listing import AdbRow, parse_rows

@@ -20,7 +20,7 @@ from typing import IO
 
 from ....worker.descendants import signal_group
 from ... import Unavailable
-from ...this_host import OutputTail
+from ...commands import OutputTail
 from ..shell import MAX_OUTPUT_BYTES, Finished
 from . import hang_up
 from .problems import explain_ssh, explain_write

@@ -20,7 +20,7 @@ from tunefleet_system.tcp import reason_of
 
 from ....worker.machines import arch_of, elf_machine
 from ... import Unavailable
-from ...this_host import run_command
+from ...commands import run_command
 from ..installation import Installation
 from ..scripts import TOOLS
 

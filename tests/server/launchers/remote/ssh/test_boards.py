@@ -88,6 +88,7 @@ def test_a_board_describes_itself(board, tracker):
         "memory_bytes": psutil.virtual_memory().total,
         "dialect": "ffi",
         "can_link": True,
+        "behind_gateway": True,
     }
     assert device["facts"].items() >= expected.items()
     assert device["labels"].items() >= {"fan": "yes", "chip": "chip2711"}.items()
