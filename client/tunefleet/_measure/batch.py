@@ -18,6 +18,7 @@ from .._session.acquire import acquire
 from .._session.lease import Lease
 from .._threads import CallThread
 from .._tracker.broker import Broker
+from .._tracker.keys import pinned
 from .._tracker.requests import LeaseRequest, WaitRanOut
 from .calls import with_advice, with_trial
 from .runtime import FUNCTIONS
@@ -211,7 +212,11 @@ class Batch:
         request = self.request
         if trials > 1 and request.timeout:
             request = replace(request, timeout=request.timeout * trials)
-        if device and self.broker.is_extended and not request.key.endswith(f"@{device}"):
+        if (
+            device
+            and self.broker.is_extended
+            and (key := pinned(request.key, device)) != request.key
+        ):
             wait_s = min(request.wait or WAIT_FOR_ONE_DEVICE_S, WAIT_FOR_ONE_DEVICE_S)
-            request = replace(request, key=f"{request.key}@{device}", wait=wait_s)
+            request = replace(request, key=key, wait=wait_s)
         return request

@@ -21,7 +21,7 @@ from .batch import Batch, TrialFailed
 from .calls import module_named_in
 from .judging.batch import Judgement, judge_batch
 from .judging.candidates import Outcome, Step
-from .judging.effort import Effort, unless_hopeless
+from .judging.effort import Effort, repeated_if_near_best
 from .judging.memory import RunMemory
 from .outages import Fault, whose_fault
 from .trial import Trial
@@ -80,7 +80,7 @@ class TuningSessions:
         best_s = math.inf
 
         def step_for(trial: Trial) -> Step:
-            return Step((unless_hopeless(trial, best_s) if adaptive else trial,))
+            return Step((repeated_if_near_best(trial, best_s) if adaptive else trial,))
 
         def note(outcome: Outcome) -> None:
             nonlocal best_s

@@ -1,6 +1,7 @@
 """Which devices of a status a key asks for, as the tracker would decide it."""
 
 import difflib
+import re
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -22,6 +23,14 @@ def devices_of(fleet: FleetStatus, key: str) -> list[DeviceStatus]:
 
 def missing_of(fleet: FleetStatus, key: str) -> list[MissingDevice]:
     return list(filter(_suits(fleet, key), fleet.missing))
+
+
+def pinned(key: str, device: str) -> str:
+    """The key that asks for `device`, which is one of those that `key` asks for."""
+    if re.search(rf"@\s*{re.escape(device)}$", key):
+        return key
+    selector = re.search("@[^@=]+=", key)
+    return f"{key[: selector.start()].strip() if selector else key}@{device}"
 
 
 def describe_key(fleet: FleetStatus, key: str) -> str:

@@ -96,14 +96,15 @@ def test_a_right_gather_survives_and_inputs_can_be_supplied(fleet, tracker, tmp_
         )
 
 
-def test_a_slow_device_is_corrected_for_and_shown(lab, add_one):
+@pytest.mark.parametrize("key", ["dev", "dev@fan=yes"])
+def test_a_slow_device_is_corrected_for_and_shown(lab, add_one, key):
     """Its kernels sleep four times as long, which no load on this machine can hide."""
     tracker, slowness = lab.tracker(), lab.folder / "slowness"
     slowness.write_text("4")
     for name, env in {"a": {}, "b": {}, "slow": {"SLOWNESS_FILE": slowness}}.items():
-        lab.server("--name", name, tracker=tracker, env=env)
+        lab.server("--name", name, "--label", "fan=yes", tracker=tracker, env=env)
     tracker.wait_for_free("dev", 3)
-    runner, seconds = runner_for(tracker), [0.04, 0.05, 0.02, 0.045, 0.035, 0.05]
+    runner, seconds = runner_for(tracker, key), [0.04, 0.05, 0.02, 0.045, 0.035, 0.05]
     results = run(runner, [add_one(takes_us=int(each * 1e6)) for each in seconds])
     assert results == pytest.approx(seconds, rel=0.3)
     assert " on slow" in runner.summary().splitlines()[-2]
@@ -190,16 +191,17 @@ def test_the_stopwatchs_parts_add_up():
 
 
 @pytest.mark.parametrize(
-    ("tracker_host", "address", "os", "shared"),
+    ("tracker_host", "address", "facts", "shared"),
     [
         ("127.0.0.1", "127.0.0.1:9090", None, True),
-        ("localhost", "[::1]:9090", "Debian", True),
-        ("127.0.0.1", "127.0.0.1:9090", "Android 14", False),
+        ("localhost", "[::1]:9090", Facts(os="Debian"), True),
+        ("127.0.0.1", "127.0.0.1:9090", Facts(os="Android 14"), False),
+        ("127.0.0.1", "127.0.0.1:9090", Facts(os="Debian", behind_gateway=True), False),
         ("127.0.0.1", "192.0.2.7:9090", None, False),
         ("192.0.2.1", "127.0.0.1:9090", None, False),
     ],
 )
-def test_which_devices_share_the_compilers_host(tracker_host, address, os, shared):
-    device = DeviceStatus(name="a", key="k", state="free", address=address, facts=Facts(os=os))
+def test_which_devices_share_the_compilers_host(tracker_host, address, facts, shared):
+    device = DeviceStatus(name="a", key="k", state="free", address=address, facts=facts)
     status = FleetStatus(tracker="tunefleet", keys=[], devices=[device])
     assert shares_this_host(status, "k", Address(tracker_host, 9190)) is shared

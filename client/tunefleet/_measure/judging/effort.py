@@ -55,6 +55,6 @@ class Effort(NamedTuple):
         return replace(trial, method=method)
 
 
-def unless_hopeless(trial: Trial, best_s: float) -> Trial:
+def repeated_if_near_best(trial: Trial, best_s: float) -> Trial:
     """A quick timing that is repeated, in the same session, if it comes near the best so far."""
     return replace(trial, method=replace(trial.method, again_below_s=_MAY_WIN * best_s))

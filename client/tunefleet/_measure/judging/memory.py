@@ -1,13 +1,15 @@
 """What a tuning run has learnt, from one batch to the next.
 
 A runner is not told a batch's task, so tasks are known by their arguments. Two that share those
-share a `TaskMemory`, which is why nothing in it can convict a kernel that its own batch supports.
+share a `TaskMemory`, which is why nothing in it can fail a kernel that its own batch supports.
 """
 
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from tunefleet_protocol.session.tensors import Device
 
 from ..arguments import Operand
 from ..trial import Trial
@@ -29,6 +31,7 @@ class Calibration(NamedTuple):
 class TaskMemory:
     arguments: Sequence[Any]
     """Those of its first candidate."""
+    device: Device
     layout_free: set[int] = field(default_factory=set)
     """Positions at which candidates have differed in shape: weights that each lays out itself."""
     needs_positive_inputs: bool = False
@@ -48,14 +51,14 @@ class RunMemory:
         self._tasks: deque[TaskMemory] = deque(maxlen=MAX_TASKS)
 
     def task_of(self, trials: Sequence[Trial]) -> TaskMemory:
-        first = trials[0].arguments
+        first, device = trials[0].arguments, trials[0].method.device
         varying = {position for trial in trials for position in _unlike(first, trial.arguments)}
-        for task in self._tasks:
+        for task in (each for each in self._tasks if each.device == device):
             free = task.layout_free | varying
             if _types(task.arguments) == _types(first) and (_unlike(task.arguments, first) <= free):
                 task.layout_free = free
                 return task
-        self._tasks.append(TaskMemory([_without_data(each) for each in first], varying))
+        self._tasks.append(TaskMemory([_without_data(each) for each in first], device, varying))
         return self._tasks[-1]
 
     def keep(self, task: TaskMemory, inputs: Hashable, outputs: dict[int, Any]) -> None:
@@ -72,13 +75,22 @@ def by_task(trials: Sequence[Trial]) -> list[list[int]]:
         alike.setdefault((_types(trial.arguments), trial.method), []).append(position)
     tasks: dict[Hashable, list[int]] = {}
     for common, positions in alike.items():
-        first = trials[positions[0]].arguments
-        varying = set().union(*(_unlike(first, trials[at].arguments) for at in positions))
-        shares_a_shape = len(varying) < sum(isinstance(each, Operand) for each in first)
+        is_one_task = _differ_only_in_layout([trials[at].arguments for at in positions])
         for at in positions:
-            shapes = None if shares_a_shape else tuple(map(str, trials[at].arguments))
+            shapes = None if is_one_task else tuple(map(str, trials[at].arguments))
             tasks.setdefault((common, shapes), []).append(at)
     return list(tasks.values())
+
+
+def _differ_only_in_layout(candidates: Sequence[Sequence[Any]]) -> bool:
+    """A layout reshapes weights, and may pad one. The output (last) and some input stay."""
+    first = candidates[0]
+    tensors = [at for at, each in enumerate(first) if isinstance(each, Operand)]
+    varying = {at for each in candidates for at in _unlike(first, each)}
+    resized = {at for at in varying for each in candidates if each[at].nbytes != first[at].nbytes}
+    return not varying or (
+        len(resized) <= 1 and tensors[-1] not in varying and len(varying) < len(tensors) - 1
+    )
 
 
 def _types(arguments: Sequence[Any]) -> Hashable:

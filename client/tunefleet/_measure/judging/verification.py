@@ -45,12 +45,12 @@ class Verifier:
         pending = [each for each in contenders if each.standing is Standing.UNCHECKED]
         while pending := [each for each in pending if each.standing is Standing.UNCHECKED]:
             vote = self._vote
-            if unheard := self._unheard([*pending, self._bystander()]):
-                yield from self._hear(unheard)
+            if due := self._not_yet_run([*pending, self._mid_ranked()]):
+                yield from self._run_checks(due)
                 continue
-            rulings = {each: vote.early_ruling(each, self._bystander()) for each in vote.group_of}
+            rulings = {each: vote.early_ruling(each, self._mid_ranked()) for each in vote.group_of}
             if not all(rulings.get(each) for each in pending) and (more := self._more_voters()):
-                yield from self._hear(more)
+                yield from self._run_checks(more)
                 continue
             for candidate in pending:
                 if candidate not in vote.group_of:
@@ -70,11 +70,11 @@ class Verifier:
         constant = fills.keys() & {*self._task.layout_free, also_constant}
         return Vote(self._task, self._arguments, fills | dict.fromkeys(constant, Fill.CONSTANT))
 
-    def _bystander(self) -> Candidate:
+    def _mid_ranked(self) -> Candidate:
         usable = (each for each in self._voters if each.standing is not Standing.FAILED)
         return next(usable)
 
-    def _unheard(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+    def _not_yet_run(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         return [
             each
             for each in dict.fromkeys(candidates)
@@ -88,9 +88,9 @@ class Verifier:
         inputs_are_unfit = not vote.group_of and len(self._could_not_run) >= VOTES_TO_AGREE
         if vote.voters >= MAX_VOTERS or inputs_are_unfit:
             return []
-        return self._unheard(self._voters)[: 1 if vote.voters == VOTES_TO_AGREE - 1 else 2]
+        return self._not_yet_run(self._voters)[: 1 if vote.voters == VOTES_TO_AGREE - 1 else 2]
 
-    def _hear(self, candidates: Sequence[Candidate]) -> Steps[None]:
+    def _run_checks(self, candidates: Sequence[Candidate]) -> Steps[None]:
         outcomes = yield [Step((self._vote.trial_for(each),)) for each in candidates]
         for position, candidate in enumerate(candidates):
             outcome = outcomes[position]
@@ -104,7 +104,7 @@ class Verifier:
     def _judge_failure(self, candidate: Candidate) -> None:
         """If no candidate survives our inputs, they are at fault."""
         report = self._could_not_run[candidate]
-        if self._vote.voters and report.kind not in (Kind.OUT_OF_MEMORY, Kind.CANCELLED):
+        if self._vote.voters and not _may_be_the_checks_doing(report):
             candidate.fail(report)
         else:
             candidate.standing = Standing.UNVERIFIED
@@ -117,7 +117,7 @@ class Verifier:
             self._vote = self._new_vote()
             return False
         if right and ruling.standing is Standing.FAILED:
-            return (yield from self._convict(candidate, right))
+            return (yield from self._confirm_mismatch(candidate, right))
         candidate.standing = ruling.standing
         if right and not right.matches_earlier and self._is_news(right):
             self._run.keep(self._task, self._vote.identity, right.outputs)
@@ -126,7 +126,7 @@ class Verifier:
     def _is_news(self, group: Group) -> bool:
         return not any(outputs is group.outputs for _, outputs in self._task.verified)
 
-    def _convict(self, candidate: Candidate, right: Group) -> Steps[bool]:
+    def _confirm_mismatch(self, candidate: Candidate, right: Group) -> Steps[bool]:
         vote = self._vote
         own = vote.group_of[candidate]
         run = own.members[candidate]
@@ -146,14 +146,16 @@ class Verifier:
             if isinstance(outcome, Report) or outcome[0].device == run.device:
                 continue
             if not vote.difference(vote.count(candidate, outcome[0]).outputs, right.outputs):
-                self._excuse(candidate, report, own, right)
+                self._blame_first_device(candidate, report, own, right)
                 return False
             break
         candidate.fail(report)
         self._found.append(report)
         return True
 
-    def _excuse(self, candidate: Candidate, report: Report, own: Group, right: Group) -> None:
+    def _blame_first_device(
+        self, candidate: Candidate, report: Report, own: Group, right: Group
+    ) -> None:
         """It is right on a second device. But if the groups only mirror the devices, who knows?"""
         second = self._vote.group_of[candidate].members[candidate].device
         elsewhere = any(run.device != second for run in right.members.values())
@@ -192,6 +194,13 @@ class Verifier:
             if len(groups) == 2 and groups[0] is groups[1]:
                 return True
         return False
+
+
+def _may_be_the_checks_doing(report: Report) -> bool:
+    """Unlike a timing, a check gives each tensor margins, and copies it both ways."""
+    if report.kind == Kind.TIMEOUT and report.operation:
+        return not report.operation.startswith("call ")
+    return report.kind in (Kind.OUT_OF_MEMORY, Kind.CANCELLED)
 
 
 def _is_finite(group: Group) -> bool:

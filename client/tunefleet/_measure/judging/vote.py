@@ -96,13 +96,13 @@ class Vote:
     def difference(self, got: Mapping[int, Array], right: Mapping[int, Array]) -> Difference | None:
         return between_kernels(got, right, self.inputs)
 
-    def early_ruling(self, candidate: Candidate, bystander: Candidate) -> Ruling | None:
+    def early_ruling(self, candidate: Candidate, mid_ranked: Candidate) -> Ruling | None:
         """A ruling that more voters would hardly change.
 
         Wrong kernels are often the fastest, and may share a fault. So the winning side must
-        include `bystander`, which was not chosen for its speed.
+        include `mid_ranked`, which was not chosen for its speed.
         """
-        leader = self.group_of.get(bystander)
+        leader = self.group_of.get(mid_ranked)
         if not (leader and leader.outputs):
             return None
         rivals = [each for each in self._groups() if each.outputs and each is not leader]

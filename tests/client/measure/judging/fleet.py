@@ -13,7 +13,7 @@ from tunefleet._measure.arguments import parse_argument
 from tunefleet._measure.arrays import as_array
 from tunefleet._measure.judging.batch import Accepted, judge_batch
 from tunefleet._measure.judging.candidates import Step
-from tunefleet._measure.judging.effort import QUICK, Effort, unless_hopeless
+from tunefleet._measure.judging.effort import QUICK, Effort, repeated_if_near_best
 from tunefleet._measure.judging.memory import RunMemory
 from tunefleet._measure.trial import Method, Module, Trial
 from tunefleet_protocol.report import Kind, make_report
@@ -67,7 +67,7 @@ class SimulatedFleet:
         first, before, best_s = {}, self.total_s, math.inf
         for at, trial in enumerate(trials):
             first[at] = self._perform(
-                Step((unless_hopeless(trial, best_s) if self.adaptive else trial,))
+                Step((repeated_if_near_best(trial, best_s) if self.adaptive else trial,))
             )
             best_s = min(best_s, first[at][0].mean)
         self.first_pass_s += self.total_s - before

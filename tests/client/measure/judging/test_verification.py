@@ -7,6 +7,11 @@ import pytest
 
 from tests.client.measure.judging.fleet import Kernel, SimulatedFleet, matmul, skip
 from tunefleet import Report
+from tunefleet._measure.arguments import parse_argument, parse_device
+from tunefleet._measure.comparison import against_expected
+from tunefleet._measure.judging.memory import RunMemory
+from tunefleet._measure.trial import Method, Module, Trial
+from tunefleet_protocol.report import Kind, make_report
 
 
 def one_element_off(a, b, c):
@@ -217,3 +222,69 @@ def test_nothing_is_checked_without_verify():
     fleet = SimulatedFleet({"only": 1.0})
     judged = fleet.judge([Kernel(0.001, skip), Kernel(0.002), Kernel(0.003)], verify=False)
     assert verdicts(judged) == ["UNCHECKED"] * 3 and not fleet.checked
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, np.finfo("float32").min, 1e30])
+def test_a_masks_huge_values_hide_no_error_in_the_rest(fill):
+    kept = np.tri(32, k=-16, dtype=bool)
+
+    def masked(a, b, c, error=0.0):
+        c[...] = np.where(kept, a @ b + error, fill)
+
+    assert verdicts(judge(lambda *tensors: masked(*tensors, 0.01), *[masked] * 3))[:2] == [
+        "wrong_result",
+        "VERIFIED",
+    ]
+    wanted = np.where(kept, np.random.default_rng(0).normal(size=kept.shape), fill).astype("f")
+    assert against_expected(0, wanted + kept * np.float32(0.01), wanted, None, None)
+    assert not against_expected(0, wanted + kept * np.float32(1e-6), wanted, None, None)
+
+
+def test_large_values_that_are_no_mask_widen_the_tolerance():
+    wanted = np.random.default_rng(0).normal(0, 1e7, 64).astype("f")
+    wanted[0] = 3
+    assert not against_expected(0, wanted + 2, wanted, None, None)
+
+
+@pytest.mark.parametrize(
+    ("operation", "verdict"), [("copy to cpu", "UNVERIFIED"), ("call main in a.tar", "timeout")]
+)
+def test_a_check_that_runs_out_of_time_fails_a_kernel_only_in_its_call(operation, verdict):
+    def best(a, b, c):
+        matmul(a, b, c)
+
+    class Slow(SimulatedFleet):
+        def _perform(self, step):
+            trial = step.trials[0]
+            if not trial.method.timed and self._kernels[trial.module].run is best:
+                return make_report(Kind.TIMEOUT, "too long", operation=operation)
+            return super()._perform(step)
+
+    assert verdicts(judge(best, *[matmul] * 4, fleet=Slow({"only": 1.0})))[0] == verdict
+
+
+@pytest.mark.parametrize(
+    ("run", "specs"),
+    [
+        (matmul, "[32,{0}] [{0},32] [32,32]"),
+        (lambda a, b, bias, c: np.add(a @ b, bias, c), "[32,{0}] [{0},32] [32] [32,32]"),
+        (matmul, "[32,32] [32,{0}] [32,{0}]"),
+        (lambda a, c: a.sum(1, out=c), "[32,{0}] [32]"),
+    ],
+)
+def test_other_work_in_one_batch_does_not_outvote_a_kernel(run, specs):
+    shapes = [specs.format(size).split() for size in (16, 64, 64, 64, 64)]
+    kernels = [
+        Kernel(0.001 * (1 + at), run, tuple(f"float32{shape}" for shape in each))
+        for at, each in enumerate(shapes)
+    ]
+    assert verdicts(SimulatedFleet({"only": 1.0}).judge(kernels))[:2] == ["UNVERIFIED", "VERIFIED"]
+
+
+def test_the_same_arguments_on_another_processor_are_another_task():
+    memory, arguments = RunMemory(), list(map(parse_argument, Kernel.specs))
+    cpu, gpu, cpu_again = (
+        memory.task_of([Trial(Module("a.tar", b""), arguments, Method(device=parse_device(name)))])
+        for name in ("cpu", "opencl", "cpu")
+    )
+    assert cpu is cpu_again and cpu is not gpu
