@@ -12,12 +12,13 @@ from tunefleet_protocol.report import (
     Timer,
     with_call,
 )
+from tunefleet_protocol.session.functions import (
+    CACHE_FLUSH,
+    LEGACY_ENTRY,
+)
 from tunefleet_protocol.session.values import Dialect
 
 from .trial import Trial
-
-CACHE_FLUSH = "cache_flush_cpu_non_first_arg"
-LEGACY_ENTRY = "__tvm_main__"
 
 
 def with_trial(

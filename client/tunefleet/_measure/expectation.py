@@ -28,6 +28,10 @@ class Expectation:
     of_model: bool = False
     """Then positions count what it returns, not its arguments."""
 
+    @property
+    def _has_tolerances(self) -> bool:
+        return (self.rtol, self.atol) != (None, None)
+
     def with_known_contents(self, arguments: Sequence[Argument]) -> list[Argument]:
         """A reference needs the same inputs, and an output must not start out right."""
         known = list(arguments)
@@ -51,7 +55,7 @@ class Expectation:
             for side in (got, reference)
         )
         for at in [*self.values, *(at for at in theirs if at not in self.values)]:
-            if at in self.values or (self.rtol, self.atol) != (None, None):
+            if at in self.values or self._has_tolerances:
                 wanted = self.values[at] if at in self.values else theirs[at]
                 found = against_expected(at, ours[at], wanted, self.rtol, self.atol)
             else:
@@ -85,7 +89,7 @@ class Expectation:
         inputs = [as_array(a, a.data) for a in arguments if isinstance(a, Operand) and a.data]
         tensors = {at: ours[at] for at in theirs} | dict(enumerate(inputs, count))
         for at, wanted in (theirs | expected).items():
-            if at in expected or (self.rtol, self.atol) != (None, None):
+            if at in expected or self._has_tolerances:
                 found = against_expected(at, ours[at], wanted, self.rtol, self.atol)
             else:
                 found = between_kernels({at: ours[at]}, {at: wanted}, tensors)

@@ -7,6 +7,14 @@ from collections.abc import Sequence
 
 from tunefleet_protocol.report import Blame, Kind, make_report
 from tunefleet_protocol.session import packets
+from tunefleet_protocol.session.functions import (
+    CACHE_FLUSH,
+    GET_FUNCTION,
+    LEGACY_ENTRY,
+    LOAD_MODULE,
+    TIME_EVALUATOR,
+    UPLOAD,
+)
 from tunefleet_protocol.session.packets import Code
 from tunefleet_protocol.session.replies import result_of
 from tunefleet_protocol.session.tensors import CPU
@@ -14,13 +22,11 @@ from tunefleet_protocol.session.values import Dialect, ModuleRef, Pointer, Value
 
 from .._session.lease import Lease, Request, RequestFailed
 from .._session.pipeline import Pipeline
-from .runtime import GET_FUNCTION, LOAD_MODULE, SINCE_0_22, TIME_EVALUATOR, UPLOAD
+from .runtime import SINCE_0_22
 from .trial import Method, Module
 
-_CACHE_FLUSH = "cache_flush_cpu_non_first_arg"
-
 # The entry function became `main` in TVM 0.22, one release after the dialect changed.
-_ENTRY_NAMES = {Dialect.LEGACY: ("__tvm_main__",), Dialect.FFI: ("main", "__tvm_main__")}
+_ENTRY_NAMES = {Dialect.LEGACY: (LEGACY_ENTRY,), Dialect.FFI: ("main", LEGACY_ENTRY)}
 
 # The evaluator's arguments between `min_repeat_ms` and `f_preproc`, by its argument count. They
 # are limit_zero_time_iterations, cooldown_interval_ms, repeats_to_cooldown and cache_flush_bytes.
@@ -148,7 +154,7 @@ class Kernel:
         module = ModuleRef(await self._pipeline.pointer(self._load))
         counts = map(int, (method.number, method.repeat, method.min_repeat_ms))
         settings = (*method.device, *counts, *_EVALUATOR_DEFAULTS[arity])
-        before_each = _CACHE_FLUSH if method.cache_flush else ""
+        before_each = CACHE_FLUSH if method.cache_flush else ""
         arguments: tuple[Value, ...] = (module, name, *settings, before_each)
         packet = packets.repeated_call(
             self._dialect, self._lease.functions[TIME_EVALUATOR], *arguments

@@ -12,6 +12,9 @@ from typing import Any
 from tunefleet_protocol.report import Kind, make_report
 from tunefleet_protocol.session import packets
 from tunefleet_protocol.session.caller import expect
+from tunefleet_protocol.session.functions import (
+    GET_FUNCTION,
+)
 from tunefleet_protocol.session.packets import Code
 from tunefleet_protocol.session.replies import head_of, result_of
 from tunefleet_protocol.session.tensors import CPU, Tensor
@@ -22,7 +25,6 @@ from .._session.lease import Lease, RequestFailed
 from .._session.pipeline import Pipeline
 from .arguments import Nesting, Operand, make_output
 from .kernel import Kernel
-from .runtime import GET_FUNCTION
 from .trial import Method
 
 MAX_RESULTS = 4096

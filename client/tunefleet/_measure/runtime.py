@@ -3,14 +3,11 @@
 from tunefleet_protocol.report import Blame, Kind, make_report
 from tunefleet_protocol.session import chains
 from tunefleet_protocol.session.findings import TRY_FUNCTION
+from tunefleet_protocol.session.functions import GET_FUNCTION, LOAD_MODULE, TIME_EVALUATOR, UPLOAD
 from tunefleet_protocol.session.tensors import CPU, DEVICE_TYPES, Device
 
 from .._session.lease import Lease
 
-UPLOAD = "tvm.rpc.server.upload"
-LOAD_MODULE = "tvm.rpc.server.load_module"
-GET_FUNCTION = "tvm.rpc.server.ModuleGetFunction"
-TIME_EVALUATOR = "runtime.RPCTimeEvaluator"
 RANDOM_FILL = "tvm.contrib.random.random_fill_for_measure"
 SINCE_0_22 = "ffi.ModuleGetFunction"
 _RANDOM_FILL_BEFORE_0_9 = "tvm.contrib.random.random_fill"

@@ -15,6 +15,14 @@ from typing import NamedTuple
 from tunefleet_protocol.errors import ProtocolError
 from tunefleet_protocol.report import Blame, Kind, Report, make_report
 from tunefleet_protocol.session.caller import expect
+from tunefleet_protocol.session.functions import (
+    DOWNLOAD,
+    GET_FUNCTION,
+    LOAD_MODULE,
+    REMOVE,
+    TIME_EVALUATOR,
+    UPLOAD,
+)
 from tunefleet_protocol.session.tensors import BYTE, Device
 from tunefleet_protocol.session.values import Dialect, Pointer, Value
 from tunefleet_protocol.status import (
@@ -29,14 +37,7 @@ from tunefleet_protocol.text import byte_size
 from tunefleet_system.tcp import reason_of
 
 from .._failure import SessionFailed
-from .._measure.runtime import (
-    GET_FUNCTION,
-    LOAD_MODULE,
-    RANDOM_FILL,
-    TIME_EVALUATOR,
-    UPLOAD,
-    require_device,
-)
+from .._measure.runtime import RANDOM_FILL, require_device
 from .._session.lease import Lease
 from .._tracker.api import STOCK
 from .._tracker.broker import Broker
@@ -49,19 +50,17 @@ COPY_BYTES = 1024 * 1024 + 13
 UPLOAD_BYTES = 4 * 1024 * 1024
 """More than a tuning candidate and what it is unpacked and linked to."""
 
-_DOWNLOAD = "tvm.rpc.server.download"
-_REMOVE = "tvm.rpc.server.remove"
 _FILL_OF_0_8 = "tvm.contrib.random.random_fill"
 _UPLOAD_NAME = "tunefleet-doctor.bin"
 
 _TUNING_FUNCTIONS = (
     UPLOAD,
-    _DOWNLOAD,
+    DOWNLOAD,
     LOAD_MODULE,
     GET_FUNCTION,
     TIME_EVALUATOR,
     RANDOM_FILL,
-    _REMOVE,
+    REMOVE,
 )
 _OUT_OF_SERVICE: dict[str, str] = {
     DeviceState.DRAINED: "Put it back with `tunefleet resume`.",
@@ -226,8 +225,8 @@ class Checkup:
         async with lease.reporting():
             await _call(lease, UPLOAD, _UPLOAD_NAME, sent)
             # TVM's own upload ignores a failed write, so only reading it back shows a full disk.
-            stored = await _call(lease, _DOWNLOAD, _UPLOAD_NAME)
-            await _call(lease, _REMOVE, _UPLOAD_NAME)
+            stored = await _call(lease, DOWNLOAD, _UPLOAD_NAME)
+            await _call(lease, REMOVE, _UPLOAD_NAME)
         if stored != sent:
             message = f"a file of {byte_size(UPLOAD_BYTES)} was not stored whole"
             remedy = "Make room in the server's work folder, or give it another with --work-dir."

@@ -11,13 +11,13 @@ from typing import Any
 import click
 
 from tunefleet_protocol.report import Blame, Call, Kind, Report
+from tunefleet_protocol.session.functions import CACHE_FLUSH, LEGACY_ENTRY
 from tunefleet_protocol.status import IN_SERVICE, FleetStatus, SessionRecord
 from tunefleet_protocol.text import one_line
 from tunefleet_system.flags import DURATION
 from tunefleet_system.tracker.route import TrackerRoute
 
 from .._fleet import Fleet
-from .._measure.calls import CACHE_FLUSH, LEGACY_ENTRY
 from .._measure.model_files import holds_model
 from .._measure.options import DEFAULT_PRIORITY, DEFAULT_TRIAL_TIMEOUT_S, DEFAULT_WAIT_S
 from .._measure.trial import Measurement

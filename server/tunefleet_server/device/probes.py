@@ -7,6 +7,10 @@ from collections.abc import AsyncIterator, Iterable
 
 from tunefleet_protocol.errors import ProtocolError
 from tunefleet_protocol.session.caller import Caller
+from tunefleet_protocol.session.functions import (
+    DOWNLOAD,
+    UPLOAD,
+)
 from tunefleet_protocol.session.replies import RemoteError
 from tunefleet_protocol.session.tensors import BYTE, CPU, DEVICE_TYPES, Device
 from tunefleet_system.tcp import SocketStream, reason_of
@@ -103,8 +107,8 @@ async def check_health(launcher: Launcher, devices: Iterable[Device]) -> None:
 
 async def _check_storage(caller: Caller) -> None:
     """Reads the file back, since TVM's own upload takes no notice of a full disk."""
-    upload = await caller.function("tvm.rpc.server.upload")
-    download = await caller.function("tvm.rpc.server.download")
+    upload = await caller.function(UPLOAD)
+    download = await caller.function(DOWNLOAD)
     if not (upload and download):
         return
     sent = os.urandom(MIN_FREE_BYTES // 2)

@@ -9,11 +9,10 @@ import tvm
 from tests.server.session.relay.harness import CUDA, Harness
 from tests.support.stock_client import close, connect, load, report_of
 from tunefleet_protocol.report import Call, Kind, Timer, make_report
-from tunefleet_protocol.session import packets
+from tunefleet_protocol.session import functions, packets
 from tunefleet_protocol.session.packets import Code, packet
 from tunefleet_protocol.session.tensors import CPU, DType, Tensor
 from tunefleet_protocol.session.values import Dialect, ModuleRef, Pointer
-from tunefleet_server.session.relay import handles
 from tunefleet_server.session.relay.uploads import MAX_HELD_BYTES, Uploads
 from tunefleet_server.session.subject import (
     CallLimits,
@@ -97,8 +96,8 @@ class Scripted(Harness):
         return made
 
     def load(self, name, code):
-        self.call(handles.UPLOAD, name, code)
-        return ModuleRef(self.call(handles.LOAD, name))
+        self.call(functions.UPLOAD, name, code)
+        return ModuleRef(self.call(functions.LOAD_MODULE, name))
 
     def report_about(self, subject):
         report = make_report(Kind.CRASH, "")
@@ -112,7 +111,7 @@ class Scripted(Harness):
 def test_a_gpu_fault_at_the_next_wait_is_about_the_last_call(dialect, later, cooldown_ms):
     session = Scripted(dialect)
     module = session.load("a.so", b"code")
-    timer = session.call(handles.TIME_EVALUATOR, module, "f", *CUDA, 3, 2, 1, *later, "flush")
+    timer = session.call(functions.TIME_EVALUATOR, module, "f", *CUDA, 3, 2, 1, *later, "flush")
     session.call(timer, *(Tensor(8, at, DType.parse("int8"), (4,)) for at in (CUDA, CPU)))
     session.relay.from_client(packet(dialect, Code.STREAM_SYNC, CUDA, Pointer(0)))
     subject = subject_of_failure(session.relay.handles, session.relay.request, Kind.TIMEOUT)

@@ -2,16 +2,26 @@
 
 import contextlib
 from collections import deque
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from tunefleet_protocol.errors import ProtocolError
-from tunefleet_protocol.report import MAX_CALL_NAME_CHARS
+from tunefleet_protocol.session.functions import (
+    DOWNLOAD,
+    DOWNLOAD_LINKED,
+    GET_FUNCTION,
+    LEGACY_ENTRY,
+    LOAD_MODULE,
+    REMOVE,
+    TIME_EVALUATOR,
+    UPLOAD,
+)
 from tunefleet_protocol.session.packets import Code, Head
 from tunefleet_protocol.session.replies import MAX_POINTER_REPLY_BYTES
 from tunefleet_protocol.session.tensors import Device, Tensor
 from tunefleet_protocol.session.values import Dialect, Pointer, Value
 from tunefleet_protocol.text import byte_size, one_line
 
+from .bounded import kept_name, remember
 from .models import NEW_MACHINE, ModelCalls
 from .uploads import Upload, Uploads
 
@@ -23,16 +33,13 @@ _MAX_NAME_CHARS = 200
 _RECENT_CALLS = 4
 _MAX_EVALUATOR_SETTINGS = 16
 
-UPLOAD = "tvm.rpc.server.upload"
-LOAD = "tvm.rpc.server.load_module"
-TIME_EVALUATOR = "runtime.RPCTimeEvaluator"
-_LOOK_UPS = ("tvm.rpc.server.ModuleGetFunction", TIME_EVALUATOR)
+_LOOK_UPS = (GET_FUNCTION, TIME_EVALUATOR)
 _FILE_VERBS = {
     UPLOAD: "upload",
-    LOAD: "load",
-    "tvm.rpc.server.download": "download",
-    "tvm.rpc.server.download_linked_module": "link",
-    "tvm.rpc.server.remove": "remove",
+    LOAD_MODULE: "load",
+    DOWNLOAD: "download",
+    DOWNLOAD_LINKED: "link",
+    REMOVE: "remove",
 }
 _DEVICE_VERBS = {
     Code.SET_DEVICE: "select",
@@ -40,9 +47,6 @@ _DEVICE_VERBS = {
     Code.FREE_DATA: "free memory on",
     Code.STREAM_SYNC: "synchronise",
 }
-
-_K = TypeVar("_K")
-_V = TypeVar("_V")
 
 
 class Origin(NamedTuple):
@@ -118,8 +122,8 @@ class HandleTable:
         elif callee.name == UPLOAD:
             match self.values(request):
                 case [str(name), bytes(start)]:
-                    _remember(self._upload_starts, _short(name), start, MAX_UPLOADS)
-                    self._arriving = self.uploads.begin(_exact(name), start, request.missing)
+                    remember(self._upload_starts, _short(name), start, MAX_UPLOADS)
+                    self._arriving = self.uploads.begin(kept_name(name), start, request.missing)
 
     def note_body(self, data: bytes) -> None:
         """More of the request that was noted last."""
@@ -134,7 +138,7 @@ class HandleTable:
         elif code is Code.GET_GLOBAL_FUNC:
             match self.values(request), self.values(reply):
                 case [str(name)], [Pointer(address)] if address:
-                    _remember(self._handles, address, Handle(_short(name)), MAX_HANDLES)
+                    remember(self._handles, address, Handle(_short(name)), MAX_HANDLES)
         elif code is Code.ALLOC_WITH_SCOPE or code is Code.ALLOC_DATA:
             match self.requested_allocation(request), self.values(reply):
                 case Allocation() as allocation, [Pointer(address)]:
@@ -178,7 +182,7 @@ class HandleTable:
         if request.code is not Code.CALL:
             return None
         callee = self._callee(request)
-        if callee.name == LOAD or callee.name in _LOOK_UPS:
+        if callee.name == LOAD_MODULE or callee.name in _LOOK_UPS:
             made = self._result(callee, request)
             if made.origin is None:
                 return None
@@ -236,7 +240,7 @@ class HandleTable:
         callee = self._callee(request)
         match self.values(request):
             case [str(file), *_] if callee.name in _FILE_VERBS:
-                links = callee.name == LOAD and file.endswith((".tar", ".o"))
+                links = callee.name == LOAD_MODULE and file.endswith((".tar", ".o"))
                 return f"{'link' if links else _FILE_VERBS[callee.name]} {_short(file)}"
             case [module, str(name), *_] if callee.name in _LOOK_UPS:
                 return f"look up {self._member(module, name)}"
@@ -250,14 +254,16 @@ class HandleTable:
                     made = self._result(callee, request)
                     if made.origin and callee.origin and callee.origin.function == NEW_MACHINE:
                         made = made._replace(origin=made.origin._replace(machine=address))
-                    _remember(self._handles, address, made, MAX_HANDLES)
-                    if callee.name == LOAD:
+                    remember(self._handles, address, made, MAX_HANDLES)
+                    if callee.name == LOAD_MODULE:
                         self.latest_load = Activity(made)
 
     def _result(self, callee: Handle, request: Head) -> Handle:
         match self.values(request):
-            case [str(file)] if callee.name == LOAD:
-                origin = Origin(_exact(file), self.uploads.named(_exact(file)), is_module=True)
+            case [str(file)] if callee.name == LOAD_MODULE:
+                origin = Origin(
+                    kept_name(file), self.uploads.named(kept_name(file)), is_module=True
+                )
                 return Handle("the module", _short(file), origin)
             case [module, str(name), *settings] if callee.name in _LOOK_UPS:
                 timed = callee.name == TIME_EVALUATOR and len(settings) <= _MAX_EVALUATOR_SETTINGS
@@ -269,9 +275,9 @@ class HandleTable:
         owner = self._handles.get(module.address) if isinstance(module, Pointer) else None
         file, origin = (owner.file, owner.origin) if owner else (None, None)
         if origin:
-            function = _exact(name) if origin.is_module or origin.machine else None
+            function = kept_name(name) if origin.is_module or origin.machine else None
             origin = Origin(origin.file, origin.upload, False, function, evaluator, origin.machine)
-        return Handle("main" if name == "__tvm_main__" else _short(name), file, origin)
+        return Handle("main" if name == LEGACY_ENTRY else _short(name), file, origin)
 
     def _record_allocation(self, allocation: Allocation, address: int) -> None:
         device, totals = allocation.device, self.allocated_bytes
@@ -297,19 +303,7 @@ def _short(name: str) -> str:
     return one_line(name, _MAX_NAME_CHARS)
 
 
-def _exact(name: str) -> str:
-    """Keeps the end, where a file's type is."""
-    return name[-MAX_CALL_NAME_CHARS:]
-
-
 def _bounded(setting: Value) -> Value:
     if isinstance(setting, str):
-        return _exact(setting)
+        return kept_name(setting)
     return setting if isinstance(setting, int) else None
-
-
-def _remember(table: dict[_K, _V], key: _K, value: _V, limit: int) -> None:
-    table.pop(key, None)
-    table[key] = value
-    if len(table) > limit:
-        del table[next(iter(table))]

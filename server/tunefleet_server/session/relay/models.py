@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from tunefleet_protocol.report import MAX_CALL_NAME_CHARS
 from tunefleet_protocol.session.packets import Head
 from tunefleet_protocol.session.values import Value
+
+from .bounded import kept_name, remember
 
 NEW_MACHINE = "vm_load_executable"
 MAX_HELD_INPUTS = 16
@@ -42,11 +43,11 @@ class ModelCalls:
         """What `request`, a call of a VM's `member`, runs or prepares. None for housekeeping."""
         match member, values:
             case "set_input", [str(function), *_]:
-                return self._hold(machine, function, ModelCall(_exact(function), request, 1))
+                return self._hold(machine, function, ModelCall(kept_name(function), request, 1))
             case "save_function", [str(function), str(saved_as), *_]:
-                return self._hold(machine, saved_as, ModelCall(_exact(function), request, 3))
+                return self._hold(machine, saved_as, ModelCall(kept_name(function), request, 3))
             case "invoke_stateful", [str(function)]:
-                name = _exact(function)
+                name = kept_name(function)
                 return self._held.get((machine, name), ModelCall(name, None))
             case "set_input" | "save_function" | "invoke_stateful", _:
                 return None
@@ -56,12 +57,5 @@ class ModelCalls:
         return saved or ModelCall(member, request)
 
     def _hold(self, machine: int, name: str, call: ModelCall) -> ModelCall:
-        self._held.pop((machine, _exact(name)), None)
-        self._held[machine, _exact(name)] = call
-        if len(self._held) > MAX_HELD_INPUTS:
-            del self._held[next(iter(self._held))]
+        remember(self._held, (machine, kept_name(name)), call, MAX_HELD_INPUTS)
         return call
-
-
-def _exact(name: str) -> str:
-    return name[-MAX_CALL_NAME_CHARS:]

@@ -4,12 +4,17 @@ import re
 
 from tunefleet_protocol.diagnosis.evidence import diagnose
 from tunefleet_protocol.report import Blame, Kind
+from tunefleet_protocol.session.functions import (
+    LOAD_MODULE,
+    TIME_EVALUATOR,
+    UPLOAD,
+)
 from tunefleet_protocol.session.packets import Head
 from tunefleet_protocol.status import Facts
 
 from ...worker.machines import machine_named, mismatch_in_upload
 from ..verdict import Problem
-from .handles import LOAD, TIME_EVALUATOR, UPLOAD, HandleTable
+from .handles import HandleTable
 
 _WRONG_COUNT = re.compile(r"expects \d+ arguments|number of arguments|not enough argument")
 _PLAIN_NAME = re.compile(r"(?!\.\.?$)[\w .+-]{1,200}", re.ASCII)
@@ -30,7 +35,7 @@ def judge_failed_request(request: Head, text: str, handles: HandleTable, facts: 
         hint = "Check the server's work folder, or move it with `--work-dir`."
         message = f"the device cannot store {file}: {problem.message}"
         return Problem(Kind.RUNTIME_ERROR, message, Blame.DEVICE, hint)
-    if function == LOAD:
+    if function == LOAD_MODULE:
         if obstacle := _obstacle_to_loading(file, handles.upload_start(file), facts):
             return obstacle
         if unexplained:

@@ -1,0 +1,12 @@
+"""The names of the functions that every TVM RPC server has."""
+
+UPLOAD = "tvm.rpc.server.upload"
+DOWNLOAD = "tvm.rpc.server.download"
+DOWNLOAD_LINKED = "tvm.rpc.server.download_linked_module"
+REMOVE = "tvm.rpc.server.remove"
+LOAD_MODULE = "tvm.rpc.server.load_module"
+GET_FUNCTION = "tvm.rpc.server.ModuleGetFunction"
+TIME_EVALUATOR = "runtime.RPCTimeEvaluator"
+CACHE_FLUSH = "cache_flush_cpu_non_first_arg"
+LEGACY_ENTRY = "__tvm_main__"
+"""A module's own function, which is `main` from TVM 0.22."""
