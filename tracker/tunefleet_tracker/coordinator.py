@@ -79,7 +79,7 @@ class Coordinator:
         self.device_peers: dict[Device, DevicePeer] = {}
         self.observers: list[Emit] = []
         """Each is shown every effect."""
-        self.gate = Gate(rules, stored, recorder.persist)
+        self.gate = Gate(rules, stored, recorder.unsaved.add_note)
         if self.gate.admits_nobody:
             raise StartupError("--require-auth would admit nobody; give --token-file too")
         self.gate.on_revoke.append(self._end_sessions_of)
@@ -152,7 +152,7 @@ class Coordinator:
             observer(effect)
         if isinstance(effect, SessionChanged):
             session = effect.session
-            self.recorder.record(session)
+            self.recorder.unsaved.add_session(session)
             if report := effect.failure:
                 where = f"session {session.id} on {session.device}"
                 self.note("%s failed: %s: %s", where, report.kind, report.message)
@@ -167,7 +167,7 @@ class Coordinator:
             if client := self.client_peers.get(effect.waiter.client):
                 client.refuse(effect.waiter, effect.report)
         elif isinstance(effect, Persist):
-            self.recorder.persist(effect)
+            self.recorder.unsaved.add_note(effect)
         elif isinstance(effect, Wake):
             delay_s = max(effect.at - time.monotonic(), 0) + _TIMER_SLACK_S
             asyncio.get_running_loop().call_later(delay_s, self._wake)

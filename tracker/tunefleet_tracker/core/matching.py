@@ -92,7 +92,8 @@ class Matcher:
         """Or grant it at once."""
         assert waiter.key is not None
         pool, shares = self.pools[waiter.key], self.shares
-        shares.apply_rules(waiter)
+        if shares.has_rules:
+            shares.apply_rules(waiter)
         if shares.fair:
             shares.note_request(waiter.key, waiter.account, now)
         if self.awaiting_return and (device := self._wait_ended_by(waiter)):

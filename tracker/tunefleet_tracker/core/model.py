@@ -236,11 +236,11 @@ class Waiter:
     who: str = field(init=False)
     """Stock clients state no user, so each of their hosts counts as one."""
     asked_priority: float = field(init=False)
-    account: str = ""
+    account: str = field(init=False)
     max_devices: int | None = None
 
     def __post_init__(self) -> None:
-        self.who = self.user or self.client.host
+        self.who = self.account = self.user or self.client.host
         self.asked_priority = self.priority
 
 

@@ -176,6 +176,8 @@ class Pool:
         if waiter.pin:
             device = self.devices.get(waiter.pin)
             return device if device and device in self.free and self.suits(device, waiter) else None
+        if waiter.selection.free and not (self.free_for or waiter.avoid):
+            return next(iter(waiter.selection.free))
         devices = waiter.selection.free_devices()
         if self.free_for:
             own = (self.free_for.get(user, ()) for user in (waiter.who, login_of(waiter.who)))

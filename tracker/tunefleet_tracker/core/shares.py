@@ -45,6 +45,7 @@ class Shares:
         self.fair = fair
         self.active = fair
         self.rules = Rules()
+        self.has_rules = False
         self.held: Counter[str] = Counter()
         self.holdings: dict[Device, Holding] = {}
         self._shares: dict[tuple[str, str], Share] = {}
@@ -55,7 +56,7 @@ class Shares:
             self.release(device, now)
         for share in self._shares.values():
             share.used_s, share.as_of = self.used_s(share, now), now
-        self.rules = rules
+        self.rules, self.has_rules = rules, True
         self.active = self.fair or rules.limits_devices
         for (_, account), share in self._shares.items():
             share.weight = rules.of(account).weight

@@ -206,7 +206,7 @@ class ExtendedConversation(Conversation):
             return
         if update.duration_s is not None:
             receipt = partial(self._send, ext.Recorded(session=session.id))
-            self._coordinator.recorder.record(session, then=receipt)
+            self._coordinator.recorder.unsaved.add_session(session, then=receipt)
         elif is_news:
             self._coordinator.end_if_revoked(device)
 

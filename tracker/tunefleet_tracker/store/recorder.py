@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +13,8 @@ from typing import TypeVar
 
 from tunefleet_system.daemon import StartupError
 
-from ..core.effects import Persist, StoredState, Topic
-from ..core.model import RUNNING, Session
+from ..core.effects import StoredState
+from ..core.model import Session
 from ..core.scheduler import Scheduler
 from ..core.sessions import MAX_AWAITED
 from .clock import WallClock
@@ -23,17 +24,16 @@ from .modules import KeptModules
 from .readers import HistoryReaders
 from .rows import row_of
 from .store import Store
+from .unsaved import Unsaved
 
 FLUSH_EVERY_S = 0.5
 SAVE_WAIT_S = 5
-MAX_UNSAVED_SESSIONS = 20_000
 MAX_FETCHES = 256
 _TIDY_EVERY_S = 2
 
 log = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
-_Receipt = Callable[[], None]
 _Fetched = Callable[[Session | None], None]
 
 
@@ -69,16 +69,13 @@ class HistoryRecorder:
         self._flushing = asyncio.Lock()
         self._next_flush: asyncio.Task[None] | None = None
         self._is_closing = False
-        self._sessions: dict[Session, _Receipt | None] = {}
-        self._notes: dict[tuple[Topic, str], Persist] = {}
+        self.unsaved = Unsaved()
         self._fetches: list[tuple[str, _Fetched]] = []
         self.on_restore: list[Callable[[StoredState], None]] = []
         """Each merges a newly opened store's state with its own, and persists what that lacks."""
         self.drains = DrainKnowledge.UNKNOWN
         self.problem: str | None = None
         """Why history is not being saved."""
-        self.overflowed = False
-        """Whether sessions were left out because too many were unsaved."""
 
     async def recall(self) -> StoredState:
         """What to start matching with. Writes nothing: the first flush does the rest."""
@@ -101,20 +98,6 @@ class HistoryRecorder:
             return spare or {}
         self.drains = DrainKnowledge.KNOWN
         return stored
-
-    def record(self, session: Session, then: _Receipt | None = None) -> None:
-        """Save the session as it is at the next flush, and call `then` once it is on disk."""
-        if session in self._sessions:
-            if then:
-                self._sessions[session] = then
-        elif len(self._sessions) < MAX_UNSAVED_SESSIONS:
-            self._sessions[session] = then
-        elif not self.overflowed:
-            self.overflowed = True
-            log.error("%d sessions are unsaved; history will lack later ones", len(self._sessions))
-
-    def persist(self, note: Persist) -> None:
-        self._notes[note.topic, note.name] = note
 
     def fetch(self, session_id: str, then: _Fetched) -> bool:
         """At the next flush, call `then` with the stored session. False if too many wait."""
@@ -207,12 +190,12 @@ class HistoryRecorder:
         store = await self._call(lambda: self._location.open(self.module_bytes))
         try:
             stored = await self._call(store.recall)
-            self._notes.clear()  # The scheduler works out what this store lacks.
+            self.unsaved.drop_notes()  # The scheduler works out what this store lacks.
             self.scheduler.restore(stored, time.monotonic())
             for restore in self.on_restore:
                 restore(stored)
             for session in self.scheduler.sessions.known():
-                self.record(session)
+                self.unsaved.add_session(session)
             self.drains = DrainKnowledge.KNOWN
             await self._call(store.prepare)
             if not await self._write(store, first=True):
@@ -238,12 +221,8 @@ class HistoryRecorder:
 
     async def _write(self, store: Store, *, except_new: bool = False, first: bool = False) -> bool:
         """False if the store is no longer in place. The batch is then kept, as after an error."""
-        sessions, self._sessions = self._sessions, {}
-        notes, self._notes = self._notes, {}
-        if except_new:
-            cutoff = time.monotonic() - FLUSH_EVERY_S
-            new = [s for s in sessions if s.outcome is RUNNING and s.started > cutoff]
-            self._sessions = {session: sessions.pop(session) for session in new}
+        batch = self.unsaved.take(time.monotonic() - FLUSH_EVERY_S if except_new else math.inf)
+        sessions, notes = batch
         offset = self.clock.offset
 
         def write() -> bool:
@@ -258,10 +237,7 @@ class HistoryRecorder:
             saved = await self._call(write)
         finally:
             if not saved:
-                newer, self._sessions = self._sessions, sessions
-                for session, receipt in newer.items():
-                    self.record(session, receipt)
-                self._notes = notes | self._notes
+                self.unsaved.put_back(batch)
         if saved:
             for receipt in filter(None, sessions.values()):
                 receipt()

@@ -165,7 +165,7 @@ class Views:
             )
         elif self._recorder.drains is DrainKnowledge.FROM_SPARE:
             yield f"until history can be read, drains come from their copy in {SPARE_NAME}"
-        if self._recorder.overflowed:
+        if self._recorder.unsaved.overflowed:
             yield "history lacks some sessions, which came while too many were unsaved"
         if damage := self._recorder.searches.damage:
             yield f"listings leave out damaged history, such as {damage}"
