@@ -21,7 +21,7 @@ lint: $(READY)
 # Tests start Python some thousand times, and many containers set PYTHONDONTWRITEBYTECODE.
 test: lint
 	$(BIN)/python -m compileall -q client protocol server system tracker tests/support
-	$(BIN)/pytest --numprocesses 3 --dist loadfile -ra
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -ra
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks

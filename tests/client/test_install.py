@@ -28,7 +28,8 @@ assert array.array("f", result.outputs[1]) == array.array("f", range(1, 1025))
 
 
 def run(*command, cwd, code=0, timeout=PATIENCE_S):
-    environment = clean_environment({"PYTHONPATH": ""})
+    # Installed without bytecode, each module is compiled once, when a test first needs it.
+    environment = clean_environment({"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""})
     words = list(map(str, command))
     done = subprocess.run(
         words, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout

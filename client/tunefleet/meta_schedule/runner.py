@@ -59,7 +59,7 @@ class FleetRunner(ms.PyRunner):  # type: ignore[misc]
     fails once `retries` + 1 devices have gone down under it. `cooldown_sec`, which `RPCRunner`
     ignores too, and `max_workers` are accepted so that existing calls need no other change.
 
-    Raises `ConnectionError` if the tracker does not answer.
+    Raises `ConnectionError` if the tracker has never answered.
     """
 
     def __init__(
@@ -101,7 +101,8 @@ class FleetRunner(ms.PyRunner):  # type: ignore[misc]
         )
         self._running: set[Future[Any]] = set()
         self._ahead: OpenBatch | None = None
-        _background.run(broker.tracker.status())
+        if not broker.tracker.reached:  # Otherwise silence is a restart, which trials wait for.
+            _background.run(broker.tracker.status())
 
     @contextlib.contextmanager
     def compiling(self, count: int, spare_cores: int | None) -> Iterator[HandOver]:

@@ -138,6 +138,17 @@ def test_an_outage_is_waited_for_and_then_raised(lab, add_one, caplog):
     restarter.join()
 
 
+def test_a_runner_can_be_made_while_a_known_tracker_restarts(lab, add_one):
+    tracker = lab.tracker()
+    lab.server(tracker=tracker)
+    tracker.wait_for_free("dev")
+    (fleet := Fleet(tracker.address)).status()
+    tracker.kill()
+    runner = runner_for(tracker, fleet=fleet)
+    lab.tracker(port=tracker.port, state_dir=tracker.state_dir)
+    assert run(runner, [add_one()])[0] > 0
+
+
 def test_devices_that_cannot_run_anything_are_an_outage(lab, add_one_tar):
     tracker = lab.tracker()
     lab.server(tracker=tracker, env={"PATH": "/nonexistent", "CC": "", "CXX": ""})
